@@ -1,0 +1,83 @@
+"""A residual stack, `x + down(gelu(up(norm(x))))` per layer, trained by AdamW on squared error.
+
+Each library's file has `build(key, depth, width)`, `start(key, depth, width)` for a training state,
+`load(weights)` for one with given weights, and `step(state, x, y) -> (state, loss)`.
+"""
+
+import importlib
+
+import jax
+import numpy as np
+
+from ..measure import Row, in_fresh_process, interleave, seconds, warm
+
+LIBRARIES = {
+    "funcnets": "ours",
+    "Linen": "linen",
+    "NNX": "nnx",
+    "Equinox": "equinox",
+    "limit": "raw",
+}
+WIDTH, BATCH = 64, 32
+
+
+def library(name):
+    return importlib.import_module(f"{__name__}.{LIBRARIES[name]}")
+
+
+def batch(size, width):
+    return tuple(np.random.default_rng(0).standard_normal((2, size, width), np.float32))
+
+
+def build_seconds(name, depth):
+    module, key = library(name), jax.random.key(0)
+    return seconds(lambda: module.build(key, depth, WIDTH))
+
+
+def cold_start_seconds(name, depth):
+    module, key, data = library(name), jax.random.key(0), batch(BATCH, WIDTH)
+    return seconds(lambda: module.step(module.start(key, depth, WIDTH), *data))
+
+
+def same_start(depth, width, size):
+    """Each library's state from one set of weights, having checked that they train alike."""
+    data = jax.device_put(batch(size, width))
+    states, losses = {}, {}
+    for name in LIBRARIES:
+        state = library(name).load(library("limit").build(jax.random.key(0), depth, width))
+        losses[name] = []
+        for _ in range(3):
+            state, loss = library(name).step(state, *data)
+            losses[name].append(loss)
+        states[name] = state
+        np.testing.assert_allclose(losses[name], losses["funcnets"], rtol=1e-4, err_msg=name)
+    return states, data
+
+
+def cold_rows(repeats):
+    same_start(48, WIDTH, BATCH)
+    cold = lambda function, name, depth: lambda: in_fresh_process(function, name, depth)
+    for work, function in ("build", build_seconds), ("cold start", cold_start_seconds):
+        timings = interleave({name: cold(function, name, 48) for name in LIBRARIES}, repeats)
+        yield Row(f"{work}, 48 layers", timings, "2x")
+    depths = {"funcnets": 1024, "funcnets at 16 layers": 16}
+    contenders = {name: cold(cold_start_seconds, "funcnets", n) for name, n in depths.items()}
+    yield Row("cold start, 1,024 layers", interleave(contenders, repeats), "0.77x (1.3 times)")
+
+
+def step_rows(repeats):
+    states, data = same_start(depth=2, width=16, size=8)
+
+    def stepper(name):
+        step = library(name).step
+
+        def work():
+            states[name], loss = step(states[name], *data)
+            return loss
+
+        return work
+
+    timings = warm({name: stepper(name) for name in LIBRARIES}, 3 * repeats)
+    ours_and = lambda *names: {name: timings[name] for name in ("funcnets", *names, "limit")}
+    yield Row("tiny training step", ours_and("Equinox"), "2x")
+    yield Row("tiny training step", ours_and("Linen", "NNX"), "1x")

@@ -1,0 +1,216 @@
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
+
+from ..loops import Editor, Stack, call_layer, check_key, from_stored, kind, vectorised
+from ..tree import check_index, fingerprint, is_traced, show_path, split, take
+from ._names import Directory, Id, check_names, code, make_id
+
+Entry = TypeVar("Entry")
+Index = str | Id | Int[ArrayLike, "..."]
+
+
+class Bank(eqx.Module, Generic[Entry]):
+    """Named modules, one of which each call picks. It behaves like this dict:
+
+        {name: make(key_for(name)) for name in names}
+
+    Given `{name: spec}`, an entry is `make(key, spec)`, and entries may differ in shape. An
+    entry's key comes from `key` and its name, so the other names and their order do not matter.
+
+    >>> heads = fn.Bank(lambda key: fn.nn.Linear(4, 2, key=key), ["a", "b"], key=jax.random.key(0))
+    >>> heads["a"](jnp.ones(4)).shape, heads(heads.id(["b", "a", "b"]), jnp.ones((3, 4))).shape
+    ((2,), (3, 2))
+    """
+
+    _groups: tuple[Stack[Entry], ...]
+    _directory: Directory = eqx.field(static=True)
+
+    def __init__(
+        self,
+        make: Callable[..., Entry],
+        names: Iterable[str] | Mapping[str, Any],
+        *,
+        key: PRNGKeyArray | None = None,
+    ):
+        specs = {n: (s,) for n, s in names.items()} if isinstance(names, Mapping) else {}
+        names = check_names(names)
+        if make is _given:
+            parts = [([name], [specs[name][0]]) for name in names]
+        else:
+            check_key(key, "`fn.Bank`")
+            same_spec: dict[Hashable, list[str]] = {}
+            for name in names:
+                same_spec.setdefault(fingerprint(specs.get(name)), []).append(name)
+            parts = [(ns, _build(make, ns, specs.get(ns[0], ()), key)) for ns in same_spec.values()]
+        self._groups, self._directory = _group(names, parts)
+
+    @staticmethod
+    def of(entries: Mapping[str, Entry]) -> "Bank[Entry]":
+        """A bank of entries that exist already."""
+        if not isinstance(entries, Mapping):
+            raise TypeError(f"`Bank.of` takes a dict by name, not a {type(entries).__name__}.")
+        return Bank(_given, entries)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self._directory.names
+
+    def id(self, names: str | Sequence[str]) -> Id:
+        """A name, or a list of names, as data to pass into compiled code."""
+        return make_id(names, [self._directory])
+
+    def __getitem__(self, index: Index) -> Entry:
+        """The entry for a name, an id or a position. A bad one that is traced gives NaNs."""
+        group, row = self._locate(index, single=True)
+        return self._groups[group][row]
+
+    @property
+    def at(self) -> "Editor[Bank[Entry]]":
+        """`bank.at[index].set(entry)` is a new bank with that entry replaced by one shaped alike."""
+        return Editor(self._set)
+
+    def __call__(
+        self,
+        index: Index | Sequence[str],
+        x: PyTree,
+        *args: Any,
+        key: PRNGKeyArray | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """For one index, `bank[index](x, *args, **kwargs)`. For a batch of them:
+
+            stack([bank[index[i]](x[i], *args, **kwargs) for i in range(len(x))])
+
+        Example `i` gets `fold_in(key, i)`, if its entry takes a `key`.
+        """
+        group, rows = self._locate(index, single=False)
+        stack = self._groups[group]
+        if jnp.ndim(rows) == 0:
+            return call_layer(stack[rows], key, x, *args, **kwargs)
+        _check_batch(x, jnp.shape(rows))
+        arrays, rebuild = stack.partition()
+        examples, skeleton = split(x)
+
+        def example(entry: list[Array], x: list[Array], i: Array) -> Any:
+            own_key = None if key is None else jax.random.fold_in(key, i)
+            return call_layer(rebuild(entry), own_key, skeleton.fill(x), *args, **kwargs)
+
+        entries = take(arrays, rows, len(stack), self._name())
+        return eqx.filter_vmap(example)(entries, examples, jnp.arange(jnp.shape(rows)[0]))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._directory.places
+
+    def items(self) -> Iterator[tuple[str, Entry]]:
+        return ((name, self[name]) for name in self.names)
+
+    def _set(self, index: Index, entry: Entry) -> "Bank[Entry]":
+        group, row = self._locate(index, single=True)
+        groups = list(self._groups)
+        groups[group] = groups[group].at[row].set(entry)
+        return eqx.tree_at(lambda bank: bank._groups, self, tuple(groups))
+
+    def _name(self) -> str:
+        return f"a bank of {len(self)} entries"
+
+    def _locate(self, index: Any, single: bool) -> tuple[int, Any]:
+        """The group that an index points into, and its rows there."""
+        directory = self._directory
+        if isinstance(index, str):
+            return directory.place(index)
+        if (
+            not isinstance(index, Id)
+            and not is_traced(index)
+            and np.asarray(index).dtype.kind in "UO"
+        ):
+            index = self.id(index)
+        shape = index.shape if isinstance(index, Id) else np.shape(index)
+        if len(shape) > (0 if single else 1):
+            raise TypeError(
+                f"Expected one name, id or position, but got an array of shape {shape}. To send "
+                "each example through its own entry, call `bank(ids, x)` with one id per example."
+            )
+        if isinstance(index, Id):
+            if is_traced(index.high, index.low):
+                return directory.search(index)
+            names = directory.decode(index)
+        else:
+            index = check_index(index, len(self), self._name())
+            if is_traced(index):  # a stack would count a negative row from its end
+                return directory.one_group(self.names), jnp.where(index < 0, len(self), index)
+            names = [self.names[i] for i in np.ravel(index)]
+        rows = np.array([directory.place(name)[1] for name in names], np.int32).reshape(shape)
+        return directory.one_group(names or self.names[:1]), rows
+
+
+def bank_id(model: PyTree, names: str | Sequence[str]) -> Id:
+    """`bank.id` for all the banks in a model at once.
+
+    You need it only where a model's banks differ in which entries share a shape.
+
+    >>> model = fn.Bank.of({"a": jnp.ones(1), "b": jnp.ones(1)}), fn.Bank.of({"a": jnp.ones(3)})
+    >>> jax.jit(lambda model, id: model[1][id])(model, fn.bank_id(model, "a")).shape
+    (3,)
+    """
+    return make_id(names, banks_in(model))
+
+
+def banks_in(model: PyTree) -> list[Directory]:
+    """The directories of all the banks in a model, nested ones too."""
+    found = []
+    for node in jax.tree.leaves(model, is_leaf=lambda x: isinstance(x, Bank)):
+        if isinstance(node, Bank):
+            found += [node._directory, *banks_in(node._groups)]
+    return found
+
+
+def _given(*_: Any) -> Any:
+    """Takes the place of `make` when the entries exist already."""
+
+
+def _build(make: Callable[..., Entry], names: list[str], spec: Any, key: Any) -> Stack[Entry]:
+    def entry(code: Array) -> Entry:
+        return make(jax.random.fold_in(jax.random.fold_in(key, code[0]), code[1]), *spec)
+
+    codes = np.array([code(name) for name in names], np.uint32)
+    return from_stored(vectorised(entry, lambda: [jnp.asarray(codes)]), len(names))
+
+
+def _group(
+    names: tuple[str, ...], parts: Sequence[tuple[list[str], Any]]
+) -> tuple[tuple[Stack[Any], ...], Directory]:
+    """Joins the parts whose entries can stack. A part is some names and their entries."""
+    by_kind: dict[Hashable, list[tuple[list[str], Any]]] = {}
+    for part in parts:
+        by_kind.setdefault(kind(part[1][0]), []).append(part)
+    position = {name: i for i, name in enumerate(names)}
+    stacks, group_of = [], {}
+    for alike in by_kind.values():
+        group_of |= {name: len(stacks) for part_names, _ in alike for name in part_names}
+        if len(alike) == 1 and isinstance(alike[0][1], Stack):
+            stacks.append(alike[0][1])
+        else:
+            entries = {n: e for part in alike for n, e in zip(*part, strict=True)}
+            stacks.append(Stack.of(entries[n] for n in sorted(entries, key=position.__getitem__)))
+    return tuple(stacks), Directory(names, tuple(group_of[name] for name in names))
+
+
+def _check_batch(x: PyTree, shape: tuple[int, ...]) -> None:
+    for path, leaf in jax.tree.leaves_with_path(x):
+        if eqx.is_array(leaf) and leaf.shape[:1] != shape:
+            raise ValueError(
+                f"The bank got {shape[0]} ids, but {show_path('x', path)} has shape {leaf.shape}. "
+                "Give one example per id along the first axis, or a single id for the whole batch."
+            )

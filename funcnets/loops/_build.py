@@ -1,0 +1,51 @@
+"""Makes the layers of a stack in one compiled call."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from ..tree import split
+from . import _layers, _xs
+from ._program import compile_once, trace
+from ._signature import check_key
+from ._static import Static
+from ._threefry import run_with_fused_bits
+
+
+def layers(make: Callable[..., Any], n: int, xs: PyTree, key: Any) -> PyTree:
+    """`[make(k, x) for k, x in zip(split(key, n), xs)]`, stored as a Stack stores them."""
+    if not callable(make):
+        raise TypeError(
+            "`fn.Stack(make, n, key=key)` takes a function from a key to a layer. "
+            "To stack layers that exist already, use `fn.Stack.of(layers)`."
+        )
+    check_key(key, "`fn.Stack`")
+    if xs is None:
+        return vectorised(make, lambda: [jax.random.split(key, n)])
+    if isinstance(xs, (list, tuple, range)) and not any(map(eqx.is_array, jax.tree.leaves(xs))):
+        xs = Static(xs)
+    inputs = _xs.read(xs, n, "n")
+    if inputs.statics:  # Python values cannot be batched
+        keys = jax.random.split(key, n)
+        slices = ([array[i] for array in inputs.arrays] for i in range(n))
+        return _layers.merge([make(keys[i], inputs.at(i, x)) for i, x in enumerate(slices)])
+    make_from_slices = lambda key, *x: make(key, inputs.at(0, x))
+    return vectorised(make_from_slices, lambda: [jax.random.split(key, n), *inputs.arrays])
+
+
+def vectorised(
+    make: Callable[..., Any], arguments: Callable[[], list[PRNGKeyArray | Array]]
+) -> PyTree:
+    """`filter_vmap(make)(*arguments())`. The arguments are made inside, to save a compilation."""
+    return _layers.hide(initialise(lambda: eqx.filter_vmap(make)(*arguments())))
+
+
+def initialise(make: Callable[[], PyTree]) -> PyTree:
+    """`make()`, as one program that is quick to compile."""
+    program, consts, skeleton = trace(lambda: split(make()))
+    run = functools.partial(run_with_fused_bits, program.jaxpr)
+    return skeleton.fill(compile_once(run, [program], "initialise", consts)(*consts))

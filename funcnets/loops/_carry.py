@@ -1,0 +1,132 @@
+"""The type of a carry, and the ways in which a step may change it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from ..tree import ArrayType, Skeleton, fingerprint, first_difference, show_path, split
+
+NUMBERS = (bool, int, float, complex)
+
+
+class CarryType:
+    """All that a step's trace depends on: the carry's structure, Python values and array types."""
+
+    def __init__(self, skeleton: Skeleton, types: Sequence[Any]):
+        self.skeleton, self.types = skeleton, tuple(types)
+        self._key = fingerprint(skeleton), self.types
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, CarryType) and self._key == other._key)
+
+    def outline(self) -> PyTree:
+        return self.skeleton.fill(ArrayType(t.shape, t.dtype) for t in self.types)
+
+    @functools.cached_property
+    def leaves(self) -> dict[tuple[Any, ...], Any]:
+        """By path, each array's type and each other leaf itself."""
+        return dict(jax.tree.leaves_with_path(self.skeleton.fill(self.types)))
+
+
+def split_carry(carry: PyTree) -> tuple[list[Array], CarryType]:
+    arrays, skeleton = split(carry)
+    return arrays, CarryType(skeleton, [jax.typeof(x) for x in arrays])
+
+
+def keep_arrays(before: CarryType, carry: PyTree) -> PyTree:
+    """Where a step returns a Python number in an array's place, makes it an array."""
+    if not any(type(x) in NUMBERS for x in jax.tree.leaves(carry)):
+        return carry
+    return _to_arrays(carry, {path for path, x in before.leaves.items() if _is_array(x)})
+
+
+def promote_numbers(init: PyTree, before: CarryType, after: CarryType) -> PyTree | None:
+    """`init` with arrays for the Python numbers that a step changes. None if there are none.
+
+    Numbers that no step changes stay Python values: they may be sizes, rates or flags.
+    """
+    if not any(type(x) in NUMBERS for x in before.skeleton.leaves):
+        return None
+    changed = set()
+    for path, old in jax.tree.leaves_with_path(init):
+        if type(old) in NUMBERS and type(before.leaves.get(path)) in NUMBERS:
+            new = after.leaves.get(path)
+            # A flag that turns into another Python flag stays one, so that the body can branch.
+            counts = type(new) in (int, float, complex)
+            if _is_array(new) or (counts and repr(new) != repr(before.leaves[path])):
+                changed.add(path)
+    return _to_arrays(init, changed) if changed else None
+
+
+def check_shapes(before: CarryType, after: CarryType) -> None:
+    """Refuses a change of structure or shape. A Python scalar may broadcast, as in Python."""
+    found = first_difference(*(jax.tree.map(lambda _: 0, t.outline()) for t in (before, after)))
+    if found:
+        exact = first_difference(_at(before, found.path), _at(after, found.path), found.path)
+        found = exact or found
+        raise TypeError(
+            f"The carry changes structure: {show_path('carry', found.path)} goes into a step as "
+            f"{found.left} and comes out as {found.right}. Return the structure that you were "
+            "given, and give `init` that structure from the start."
+        )
+    for path, old in before.leaves.items():
+        new = after.leaves[path]
+        if _is_array(old) and _is_array(new) and old.shape != new.shape:
+            if old.weak_type and old.shape == ():
+                continue
+            raise TypeError(
+                f"The carry changes shape: {show_path('carry', path)} goes into a step with shape "
+                f"{old.shape} and comes out with shape {new.shape}. Each step's output is the next "
+                "step's input, so make the output size equal the input size, or apply the layer "
+                "that changes it outside the loop. To resize on purpose, loop over `fn.Static(sizes)`."
+            )
+
+
+def never_settles(before: CarryType, after: CarryType) -> TypeError:
+    for path, old in before.leaves.items():
+        new = after.leaves[path]
+        if _is_array(old) and _is_array(new):
+            if old != new:
+                return TypeError(
+                    f"The carry's dtype never settles: {show_path('carry', path)} goes into a step "
+                    f"as {old.str_short()} and comes out as {new.str_short()}, and keeps changing. "
+                    f"Cast it to one dtype at the end of the step, with `.astype('{old.dtype}')`."
+                )
+        elif fingerprint(old) != fingerprint(new):
+            return TypeError(
+                f"The carry never settles: {show_path('carry', path)} goes into a step as {old!r} "
+                f"and comes out as {new!r}, and keeps changing. Hold it as an array, or pass its "
+                "value for each step in `xs` as a `fn.Static`."
+            )
+    raise AssertionError("unequal carry types have an unequal leaf")
+
+
+def _at(carry: CarryType, path: tuple[Any, ...]) -> Any:
+    """The part of the carry's outline at `path`, or None for a static field."""
+    is_target = lambda here, _: here == path
+    pairs = jax.tree.leaves_with_path(carry.outline(), is_target, is_leaf_takes_path=True)
+    return dict(pairs).get(path)
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.ShapedArray)
+
+
+def _to_arrays(tree: PyTree, paths: set[tuple[Any, ...]]) -> PyTree:
+    convert = lambda path, x: jnp.asarray(x) if path in paths and type(x) in NUMBERS else x
+    return jax.tree.map_with_path(convert, tree)
+
+
+def stack_numbers(y: PyTree) -> PyTree:
+    """Python numbers in a step's output stack into arrays. Inside a module they are settings."""
+    convert = lambda x: jnp.asarray(x) if type(x) in NUMBERS else x
+    return jax.tree.map(convert, y, is_leaf=lambda x: isinstance(x, eqx.Module))

@@ -1,0 +1,88 @@
+"""The engine under every loop: trace the steps, plan the segments, run them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from ..tree import fingerprint, first_difference, show_path
+from ._execute import Layout, Piece, execute
+from ._options import Remat, check_options
+from ._plan import plan
+from ._program import compile_once
+from ._steps import Body, Step, trace_runs
+from ._xs import Inputs
+
+
+def with_keys(f: Callable[..., Any], key: PRNGKeyArray | None) -> Callable[..., Any]:
+    """`f` as a function of its arguments and the step's position, from which its key is made."""
+
+    def keyed(*args: Any) -> Any:
+        *args, i = args  # pyright: ignore[reportAssignmentType]
+        return f(*args) if key is None else f(*args, key=jax.random.fold_in(key, i))
+
+    return keyed
+
+
+def run(
+    body: Body,
+    init: PyTree,
+    inputs: Inputs,
+    *,
+    reverse: bool = False,
+    remat: Remat = False,
+    unroll: int = 1,
+    detached_steps: int = 0,
+) -> tuple[PyTree, PyTree]:
+    """Returns the last carry, and the steps' outputs with a leading axis on every array."""
+    check_options(remat, unroll)
+    if inputs.blank and inputs.length == 0:
+        return init, None
+    carry, runs = trace_runs(body, init, inputs, reverse)
+    number = {step: i for i, step in enumerate(dict(runs))}
+    steps, last = list(number), runs[-1][0]
+    if inputs.length == 0:
+        return init, last.y.fill(jnp.zeros((0, *t.shape), t.dtype) for t in last.y_types)
+
+    dtypes = _output_dtypes(steps)
+    # An output that is just the step's input, like most of an updated layer, needs no copy.
+    forwards = [
+        sources[0] if len(set(sources)) == 1 else None
+        for sources in zip(*(step.forwards for step in steps), strict=True)
+    ]
+    pieces = [Piece.of(s, number) for s in plan(runs, remat == "nested", detached_steps)]
+    outputs = [(k, dtypes[k]) for k, source in enumerate(forwards) if source is None]
+    layout = Layout(tuple(pieces), tuple(outputs), bool(reverse), unroll)
+
+    programs = [step.program for step in steps]
+    args = [step.consts for step in steps], carry, inputs.arrays
+    loop = functools.partial(execute, programs, layout, remat)
+    carry, ys = compile_once(loop, programs, (layout, fingerprint((remat, unroll))), args)(*args)
+
+    computed = iter(ys)
+    ys = [next(computed) if k is None else _as_jax(inputs.arrays[k]) for k in forwards]
+    return last.after.skeleton.fill(map(_as_jax, carry)), last.y.fill(ys)
+
+
+def _as_jax(array: Any) -> Array:
+    return array if isinstance(array, jax.Array) else jnp.asarray(array)
+
+
+def _output_dtypes(steps: list[Step]) -> list[Any]:
+    """For each array of y, the dtype that stacking promotes it to. None where all steps agree."""
+    for step in steps[1:]:
+        # Shapes and structure must agree. Any dtype will do, so all are shown as one.
+        if found := first_difference(steps[0].y_outline("array"), step.y_outline("array")):
+            raise TypeError(
+                f"The steps' outputs cannot stack: {show_path('y', found.path)} is {found.left} in "
+                f"one step but {found.right} in another. Give every step's `y` one structure and "
+                "shape, or use `fn.fold` if you need only the carry."
+            )
+    stacked = lambda *ys: jnp.stack(ys)
+    return [
+        jax.eval_shape(stacked, *types).dtype if len({t.dtype for t in types}) > 1 else None
+        for types in zip(*(step.y_types for step in steps), strict=True)
+    ]

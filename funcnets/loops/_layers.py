@@ -1,0 +1,137 @@
+"""How a Stack stores n layers as one pytree.
+
+Each array gains a leading axis. Any other leaf becomes `Fixed` if the layers agree on it, and
+`PerLayer` if it is a Python float on which they differ. A nested stack keeps its own storage.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+from ..tree import ArrayType, Fixed, fingerprint, first_difference, outline, show_path, unwrap
+
+
+class Stored(eqx.Module):
+    """The base of Stack, by which this file knows a nested one."""
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class PerLayer:
+    """One Python float per layer. It is static, so that no optimiser can train a dropout rate."""
+
+    values: tuple[float, ...]
+
+    def array(self) -> Float[Array, " layers"]:
+        weak = jnp.full(len(self.values), 0.0)  # promotes as the floats themselves would
+        return weak.at[:].set(np.array(self.values, weak.dtype))
+
+
+def hide(layers: PyTree) -> PyTree:
+    """Wraps the leaves that are not arrays, so that plain JAX transforms accept the stack."""
+    return jax.tree.map(lambda x: x if eqx.is_array(x) else Fixed(x), layers)
+
+
+def hide_flags(layers: PyTree) -> PyTree:
+    """Wraps the bools that `eqx.nn.inference_mode` puts in, so that the structure is as before."""
+    if bool not in map(type, jax.tree.leaves(layers)):
+        return layers
+    flag = (jax.tree_util.GetAttrKey("inference"),)
+    wrap = lambda path, x: Fixed(x) if type(x) is bool and path[-1:] == flag else x
+    return jax.tree.map_with_path(wrap, layers)
+
+
+def reveal(layers: PyTree, per_layer: Callable[[PerLayer], Any]) -> PyTree:
+    """Undoes `hide`, and replaces each `PerLayer` by what `per_layer` makes of it."""
+    show = lambda x: per_layer(x) if isinstance(x, PerLayer) else x.value if is_fixed(x) else x
+    return jax.tree.map(show, layers, is_leaf=is_slot)
+
+
+def is_fixed(x: Any) -> bool:
+    return isinstance(x, Fixed)
+
+
+def is_slot(x: Any) -> bool:
+    """The nodes that a stack treats whole."""
+    return isinstance(x, (Fixed, PerLayer, Stored))
+
+
+def layer_outline(layer: PyTree) -> PyTree:
+    """What layers must have in common to stack."""
+
+    def describe(x: Any) -> Any:
+        if isinstance(x, Stored):
+            return outline(x)
+        x = x.value if is_fixed(x) else x
+        return ArrayType.of(x) if eqx.is_array(x) else _ANY_FLOAT if type(x) is float else x
+
+    return jax.tree.map(describe, layer, is_leaf=is_slot)
+
+
+class _AnyFloat:
+    def __repr__(self) -> str:
+        return "a Python float"
+
+
+_ANY_FLOAT = _AnyFloat()
+
+
+def kind(layer: PyTree) -> Hashable:
+    """Equal for layers that can stack."""
+    return fingerprint(jax.tree.flatten(layer_outline(layer)))
+
+
+def check_stackable(first: PyTree, other: PyTree, names: tuple[str, str]) -> None:
+    found = first_difference(layer_outline(first), layer_outline(other))
+    if found is None:
+        return
+    fix = (
+        "Layers of one stack may differ only in the values of their arrays and Python floats. "
+        "Make them alike, give each kind its own stack, or pass the setting that varies to "
+        "`fn.fold` as a `fn.Static`."
+    )
+    if found.path[-1:] == (jax.tree_util.GetAttrKey("marker"),):
+        fix = (
+            "Each `eqx.nn.StateIndex` keys its own state, so merged layers would share statistics. "
+            "Build them with `fn.Stack(make, n, key=key)` and run them with `stack.thread`."
+        )
+    raise ValueError(
+        f"These layers cannot stack: {show_path('layer', found.path)} is {found.left} in "
+        f"{names[0]} but {found.right} in {names[1]}. {fix}"
+    )
+
+
+def merge(layers: Sequence[PyTree]) -> PyTree:
+    """Stores separate layers as one pytree."""
+    if not layers:
+        return None
+    expected = kind(layers[0])
+    for i, layer in enumerate(layers):
+        if kind(layer) != expected:
+            check_stackable(layers[0], layer, ("layer 0", f"layer {i}"))
+    return zip_leaves(_merge_slot, layers, is_slot)
+
+
+def zip_leaves(f: Callable[..., Any], trees: Sequence[PyTree], is_leaf: Any = None) -> PyTree:
+    """`jax.tree.map` for trees that mean the same, though fresh lambdas make them unequal."""
+    columns = zip(*(jax.tree.leaves(tree, is_leaf) for tree in trees), strict=True)
+    return jax.tree.unflatten(jax.tree.structure(trees[0], is_leaf), [f(*xs) for xs in columns])
+
+
+def _merge_slot(*slots: Any) -> Any:
+    if isinstance(slots[0], Stored):
+        return zip_leaves(_merge_slot, slots)
+    values = [unwrap(x) for x in slots]
+    if eqx.is_array(values[0]):
+        return jnp.stack(values)
+    return store_floats(values) if type(values[0]) is float else Fixed(values[0])
+
+
+def store_floats(values: Sequence[float]) -> Fixed | PerLayer:
+    return Fixed(values[0]) if len(set(map(repr, values))) == 1 else PerLayer(tuple(values))

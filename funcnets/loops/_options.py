@@ -1,0 +1,31 @@
+"""The options that all loops share."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, Literal
+
+from ..tree import is_traced, outline
+
+Remat = bool | Literal["nested"] | Callable[..., Any]
+
+
+def check_options(remat: Any, unroll: Any) -> None:
+    if not (isinstance(remat, bool) or callable(remat) or remat == "nested"):
+        raise ValueError(
+            f"`remat` must be False, True, 'nested' or a `jax.checkpoint` policy, but is {remat!r}."
+        )
+    if not isinstance(unroll, bool):
+        check_count(unroll, "unroll", lowest=1)
+
+
+def check_count(n: Any, name: str, lowest: int = 0) -> int:
+    if is_traced(n):
+        raise TypeError(
+            f"`{name}` is traced, but must be known when the loop compiles. Pass a Python int, "
+            "and keep it static: close over it, or use `eqx.filter_jit`."
+        )
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"`{name}` must be an integer, but is {outline(n)!r}.")
+    if n < lowest:
+        raise ValueError(f"`{name}` must be {lowest} or more, but is {n}.")
+    return operator.index(n)

@@ -1,0 +1,175 @@
+"""Traces every time, compiles once.
+
+A function's identity says nothing about what it computes: a fresh lambda may repeat old work, and
+an old one may read a rebound variable. So each call is traced anew, and compiled code is found by
+what the trace contains.
+"""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jaxtyping import Array
+
+from ..tree import fingerprint, is_traced
+
+MAX_COMPILED = 256
+_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+
+
+class Program:
+    """A traced function from arrays to arrays. What it closed over are its first arguments."""
+
+    def __init__(self, jaxpr: Jaxpr):
+        self.jaxpr = jaxpr
+
+    def __call__(self, *arrays: Any) -> list[Array]:
+        return jax.core.eval_jaxpr(self.jaxpr, [], *arrays)
+
+    @property
+    def out_types(self) -> tuple[Any, ...]:
+        return tuple(v.aval for v in self.jaxpr.outvars)
+
+    @functools.cached_property
+    def computation(self) -> Hashable:
+        """Equal for programs that compute the same values, whatever their weak types."""
+        return _read(self.jaxpr)[0]
+
+    def identity(self, differentiable: bool = False) -> Hashable:
+        """Equal for programs that can stand in for each other."""
+        types = tuple(v.aval for v in self.jaxpr.invars), self.out_types
+        return self.computation, types, self._derivative() if differentiable else None
+
+    def _derivative(self) -> Hashable:
+        """Custom derivative rules are opaque Python until they run, so run them and compare."""
+        rules = _read(self.jaxpr)[1]
+        if not rules:
+            return None
+
+        def pullback(*arrays: Array) -> tuple[list[Array], None]:
+            inexact = lambda xs: [x for x in xs if jnp.issubdtype(x.dtype, jnp.inexact)]
+            out, vjp = jax.vjp(lambda *xs: inexact(self(*xs)), *arrays)
+            return inexact(vjp(out)), None
+
+        try:
+            derivative, _, _ = trace(pullback, *(v.aval for v in self.jaxpr.invars))
+        except Exception:  # no reverse mode: that is for the user's own transform to report
+            return object()
+        computation, inner_rules = _read(derivative.jaxpr)
+        # Rules that only the derivative calls would matter at second order.
+        return computation if inner_rules <= rules else object()
+
+
+def trace(f: Callable[..., tuple[Any, Any]], *args: Any) -> tuple[Program, list[Array], Any]:
+    """Traces `f(*args) -> (arrays, extra)`. Returns the program, what it closed over, and extra."""
+    extras = []
+
+    def body(*args: Any) -> Any:  # a fresh function, so JAX has no stale trace of it
+        arrays, extra = f(*args)
+        extras.append(extra)
+        return arrays
+
+    closed = jax.make_jaxpr(body)(*args)
+    jaxpr = closed.jaxpr
+    jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+    return Program(jaxpr), list(closed.consts), extras[0]
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded, as under `jax.jit`, rather than run."""
+    return is_traced(jax.lax.stop_gradient(np.float32(0)))
+
+
+def compile_once(
+    function: Callable[..., Any], programs: Sequence[Program], settings: Hashable, args: Any
+) -> Callable[..., Any]:
+    """`function` for calling on `args`, compiled unless an outer `jax.jit` will compile it.
+
+    `programs` and `settings` together must determine what `function` does.
+    """
+    if is_staging():
+        return function
+    differentiable = is_traced(*jax.tree.leaves(args))
+    identities = tuple(program.identity(differentiable) for program in programs)
+    return _jit(_Keyed((differentiable, identities, settings), function))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Keyed:
+    key: Hashable
+    function: Callable[..., Any] = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(maxsize=MAX_COMPILED)
+def _jit(keyed: _Keyed) -> Callable[..., Any]:
+    def funcnets_program(*args: Any) -> Any:
+        return keyed.function(*args)
+
+    return jax.jit(funcnets_program)
+
+
+_Reading = tuple[Hashable, frozenset[Hashable]]
+_readings: "weakref.WeakKeyDictionary[Jaxpr, _Reading]" = weakref.WeakKeyDictionary()
+
+
+def _read(jaxpr: Jaxpr) -> _Reading:
+    """A jaxpr's contents without its variable names, and its calls with custom derivatives."""
+    if jaxpr in _readings:
+        return _readings[jaxpr]
+    rules: set[Hashable] = set()
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    names: dict[Any, Hashable] = {v: i for i, v in enumerate(inputs)}
+
+    def name(v: Any) -> Hashable:
+        return fingerprint(np.asarray(v.val, v.aval.dtype)) if isinstance(v, Literal) else names[v]
+
+    def parameter(value: Any) -> Hashable:
+        if isinstance(value, (Jaxpr, ClosedJaxpr)):
+            contents, inner_rules = _read(getattr(value, "jaxpr", value))
+            rules.update(inner_rules)
+            return contents, fingerprint(tuple(getattr(value, "consts", ())))
+        if isinstance(value, (tuple, list)):
+            return tuple(map(parameter, value))
+        # Not by fingerprint: two callbacks that look alike may write to different places.
+        return (type(value), value) if _is_hashable(value) else object()
+
+    lines = []
+    for eqn in jaxpr.eqns:
+        operands = tuple(map(name, eqn.invars))
+        if eqn.primitive.name == "convert_element_type" and (
+            _strong(eqn.invars[0].aval) == _strong(eqn.outvars[0].aval)
+        ):
+            names[eqn.outvars[0]] = operands[0]
+            continue
+        if eqn.primitive.name in _CUSTOM_DERIVATIVES:
+            parameters = parameter(eqn.params["call_jaxpr"])
+            rules.add((eqn.primitive, parameters))
+        else:
+            parameters = tuple(
+                (key, fingerprint(value) if key == "policy" else parameter(value))
+                for key, value in eqn.params.items()
+                if key != "weak_type"
+            )
+        names.update((v, (len(lines), i)) for i, v in enumerate(eqn.outvars))
+        lines.append((eqn.primitive, parameters, operands, eqn.ctx))
+    types = tuple(_strong(v.aval) for v in inputs)
+    _readings[jaxpr] = (types, tuple(lines), tuple(map(name, jaxpr.outvars))), frozenset(rules)
+    return _readings[jaxpr]
+
+
+def _strong(aval: Any) -> Any:
+    return aval.update(weak_type=False) if getattr(aval, "weak_type", False) else aval
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True

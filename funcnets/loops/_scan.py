@@ -1,0 +1,102 @@
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+from jaxtyping import PRNGKeyArray, PyTree
+
+from ..tree import outline
+from . import _engine, _layers, _stack, _xs
+from ._options import Remat, check_options
+from ._signature import check_body
+
+Carry = TypeVar("Carry")
+
+
+def scan(
+    f: Callable[..., tuple[Carry, Any]],
+    init: Carry,
+    xs: PyTree = None,
+    *,
+    length: int | None = None,
+    key: PRNGKeyArray | None = None,
+    reverse: bool = False,
+    remat: Remat = False,
+    unroll: int = 1,
+) -> tuple[Carry, PyTree]:
+    """Loops over `xs`, and collects an output from each step. It equals:
+
+        carry, ys = init, [None] * len(xs)
+        for i in reversed(range(len(xs))) if reverse else range(len(xs)):
+            carry, ys[i] = f(carry, xs[i])  # and key=jax.random.fold_in(key, i), given a key
+        return carry, stack(ys)             # arrays by jnp.stack, modules as a Stack
+
+    - `xs`: any pytree of arrays, Stacks and Statics. It may be None, given `length`.
+    - `remat`: what the gradient stores. `False`: everything. `True`: one carry per step.
+      `"nested"`: about `2 * sqrt(n)` carries. A `jax.checkpoint` policy: what it says.
+    - `unroll`: how many steps to put in each iteration of the compiled loop.
+
+    >>> total, sums = fn.scan(lambda total, x: (total + x, total + x), 0, jnp.array([1, 2, 3]))
+    >>> sums.tolist()
+    [1, 3, 6]
+    """
+    check_body(f, key, "`fn.scan`", positional=2)
+    keyed = _engine.with_keys(f, key)
+    body = lambda *args: check_pair(keyed(*args), "The body of `fn.scan`", "(carry, y)")
+    inputs = _xs.read(xs, length)
+    carry, ys = _engine.run(body, init, inputs, reverse=reverse, remat=remat, unroll=unroll)
+
+    def as_stack(y: Any) -> Any:
+        if not isinstance(y, eqx.Module):
+            return y
+        layers = jax.tree.map(lambda x: inputs.floats.get(id(x), x), y)
+        return _stack.from_stored(_layers.hide(layers), inputs.length)
+
+    return carry, jax.tree.map(as_stack, ys, is_leaf=lambda y: isinstance(y, eqx.Module))
+
+
+def fold(
+    f: Callable[..., Carry],
+    init: Carry,
+    xs: PyTree = None,
+    *,
+    length: int | None = None,
+    key: PRNGKeyArray | None = None,
+    reverse: bool = False,
+    remat: Remat = False,
+    unroll: int = 1,
+) -> Carry:
+    """`fn.scan` without outputs. It equals:
+
+        carry = init
+        for i in reversed(range(len(xs))) if reverse else range(len(xs)):
+            carry = f(carry, xs[i])  # and key=jax.random.fold_in(key, i), given a key
+        return carry
+
+    >>> fn.fold(lambda x, w: w * x, 1.0, jnp.array([2.0, 3.0, 4.0])).item()
+    24.0
+    """
+    check_body(f, key, "`fn.fold`", positional=2)
+    check_options(remat, unroll)
+    inputs = _xs.read(xs, length)
+    if inputs.length == 0:
+        return init
+    keyed = _engine.with_keys(f, key)
+    body = lambda *args: (keyed(*args), None)
+    return _engine.run(body, init, inputs, reverse=reverse, remat=remat, unroll=unroll)[0]
+
+
+class Threaded(NamedTuple):
+    """The `xs` of `Stack.thread`, with names for its error messages."""
+
+    stack: Any
+    state: PyTree
+
+
+def check_pair(out: Any, who: str, expected: str) -> tuple[Any, Any]:
+    if not isinstance(out, (tuple, list)) or len(out) != 2:
+        raise TypeError(
+            f"{who} must return a pair `{expected}`, but returned {outline(out)!r}. For steps that "
+            "return the carry alone, use `fn.fold` or call the stack itself."
+        )
+    return out[0], out[1]

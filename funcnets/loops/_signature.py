@@ -1,0 +1,69 @@
+"""Who gets a random key."""
+
+import inspect
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from ..tree import outline
+
+
+def check_key(key: Any, owner: str) -> None:
+    if eqx.is_array(key):
+        typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+        if key.ndim == 0 if typed else (key.ndim == 1 and key.dtype == jnp.uint32):
+            return
+    raise TypeError(
+        f"{owner} needs one random key, but `key` is {outline(key)!r}. Pass `key=jax.random.key(0)`."
+    )
+
+
+def key_argument(f: Any, key: PRNGKeyArray | None, positional: int) -> dict[str, PRNGKeyArray]:
+    """What to add to a call with this many arguments: the key, if there is one and `f` takes it."""
+    takes, needs = _key_use(f, positional)
+    if key is None and needs:
+        raise TypeError(
+            f"{_name(f)} needs a random key, but got none. "
+            "Pass `key=jax.random.key(0)` to the loop or container that calls it."
+        )
+    return {"key": key} if takes and key is not None else {}
+
+
+def call_layer(layer: Any, key: PRNGKeyArray | None, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a container's layer, with the key if it takes one."""
+    return layer(*args, **kwargs, **key_argument(layer, key, len(args)))
+
+
+def check_body(f: Any, key: PRNGKeyArray | None, owner: str, positional: int) -> None:
+    """A loop, unlike a container, has one body: a key that it cannot take is a mistake."""
+    if not callable(f):
+        raise TypeError(f"{owner} takes a function first, but got {outline(f)!r}.")
+    if key is not None:
+        check_key(key, owner)
+    if not key_argument(f, key, positional) and key is not None:
+        raise TypeError(
+            f"{owner} got `key=`, but {_name(f)} has no `key` parameter for it. "
+            "Add one, as in `def f(..., key)`, or leave the key out."
+        )
+
+
+def _key_use(f: Any, positional: int) -> tuple[bool, bool]:
+    """Whether `f` takes `key=`, and whether it needs it."""
+    try:
+        parameters = inspect.signature(f).parameters
+    except (TypeError, ValueError):  # built in, or not callable
+        return False, False
+    key = parameters.get("key")
+    if key is None:
+        return any(p.kind is p.VAR_KEYWORD for p in parameters.values()), False
+    takes = key.kind is key.KEYWORD_ONLY or (
+        key.kind is key.POSITIONAL_OR_KEYWORD and "key" not in list(parameters)[:positional]
+    )
+    return takes, takes and key.default is key.empty
+
+
+def _name(f: Any) -> str:
+    return f"`{getattr(f, '__name__', type(f).__name__)}`"

@@ -1,0 +1,260 @@
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar, overload
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
+
+from ..tree import check_index, converts, is_traced, show_path, split, take, unwrap
+from . import _layers
+from ._layers import PerLayer, Stored, reveal
+from ._options import Remat, check_count, check_options
+from ._signature import call_layer, check_key
+
+Layer = TypeVar("Layer")
+
+
+@converts("_layers", _layers.hide_flags)
+class Stack(Stored, Generic[Layer]):
+    """`n` layers of one kind, which compile as one. It behaves like this list:
+
+        [make(k) for k in jax.random.split(key, n)]
+
+    With `xs=`, layer `i` is `make(k, xs[i])`. `remat` and `unroll` are as in `fn.scan`.
+
+    >>> stack = fn.Stack(lambda key: fn.nn.Linear(4, 4, key=key), 48, key=jax.random.key(0))
+    >>> len(stack), stack[-1].kernel.shape, stack(jnp.ones(4)).shape
+    (48, (4, 4), (4,))
+    """
+
+    _layers: PyTree
+    _length: int = eqx.field(static=True)
+    remat: Remat = eqx.field(static=True)
+    unroll: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        make: Callable[..., Layer],
+        n: int,
+        *,
+        xs: PyTree = None,
+        key: PRNGKeyArray | None = None,
+        remat: Remat = False,
+        unroll: int = 1,
+    ):
+        check_options(remat, unroll)
+        self._length = check_count(n, "n")
+        self._layers = make.layers if isinstance(make, _Built) else _build.layers(make, n, xs, key)
+        self.remat = remat
+        self.unroll = unroll
+
+    @staticmethod
+    def of(layers: Iterable[Layer], *, remat: Remat = False, unroll: int = 1) -> "Stack[Layer]":
+        """Stacks layers that exist already. They may differ in arrays and Python floats only."""
+        layers = list(layers)
+        return from_stored(_layers.merge(layers), len(layers), remat, unroll)
+
+    def __call__(
+        self, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
+    ) -> Any:
+        """Runs the layers in order. Layer `i` gets `fold_in(key, i)` if it takes a `key`.
+
+        for layer in stack:
+            x = layer(x, *args, **kwargs)
+        """
+
+        def step(x: PyTree, layer: Any, key: PRNGKeyArray | None = None) -> tuple[PyTree, None]:
+            return call_layer(layer, key, x, *args, **kwargs), None
+
+        return self._scan(step, x, self, key)[0] if self._length else x
+
+    def update(
+        self, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
+    ) -> tuple[Any, "Stack[Layer]"]:
+        """Runs layers that return themselves, updated. Returns the output and the new stack.
+
+        for i, layer in enumerate(stack):
+            x, layers[i] = layer(x, *args, **kwargs)
+        """
+
+        def step(x: PyTree, layer: Any, key: PRNGKeyArray | None = None) -> tuple[PyTree, Any]:
+            out = call_layer(layer, key, x, *args, **kwargs)
+            x, layer = _scan.check_pair(out, "A layer in `stack.update`", "(output, layer)")
+            return x, _Built(layer)
+
+        if not self._length:
+            return x, self
+        x, updated = self._scan(step, x, self, key)
+        return x, self._with(updated._layers.layers)
+
+    def thread(
+        self, x: PyTree, state: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
+    ) -> tuple[Any, PyTree]:
+        """Runs layers that each take and return their own part of a state, such as a KV cache.
+
+        `state` is read like `xs` in `fn.scan`, and comes back in the form that it was given.
+
+        for i, layer in enumerate(stack):
+            x, state[i] = layer(x, state[i], *args, **kwargs)
+        """
+
+        def step(x: PyTree, pair: Any, key: PRNGKeyArray | None = None) -> tuple[PyTree, Any]:
+            layer, part = pair
+            out = call_layer(layer, key, x, part, *args, **kwargs)
+            return _scan.check_pair(out, "A layer in `stack.thread`", "(output, state)")
+
+        if not self._length:
+            return x, state
+        x, new = self._scan(step, x, _scan.Threaded(self, state), key)
+        is_module = lambda node: isinstance(node, eqx.Module)
+        given, returned = (jax.tree.structure(tree, is_module) for tree in (state, new))
+        if given != returned:
+            return x, new
+
+        def as_given(old: Any, new: Any) -> Any:
+            if not (is_module(old) and isinstance(new, Stack)):
+                return new
+            return old._with(new._layers) if isinstance(old, Stack) else new._revealed()
+
+        return x, jax.tree.map(as_given, state, new, is_leaf=is_module)
+
+    def map(self, f: Callable[..., Any], *, key: PRNGKeyArray | None = None) -> PyTree:
+        """`[f(layer) for layer in stack]`, with modules as a Stack and arrays stacked."""
+
+        def step(_: None, layer: Any, key: PRNGKeyArray | None = None) -> tuple[None, Any]:
+            return None, call_layer(f, key, layer)
+
+        out = self._scan(step, None, self, key)[1]
+        return self._with(out._layers) if isinstance(out, Stack) else out
+
+    def partition(self) -> tuple[list[Array], Callable[[list[Array]], Layer]]:
+        """Arrays to pass to your own `lax.scan`, and a function from one slice to its layer."""
+        arrays, skeleton = split(self._revealed())
+        return arrays, skeleton.fill
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Layer]:
+        return (self[i] for i in range(self._length))
+
+    @overload
+    def __getitem__(self, index: slice) -> "Stack[Layer]": ...
+    @overload
+    def __getitem__(self, index: Int[ArrayLike, ""]) -> Layer: ...
+    def __getitem__(self, index: Any) -> Any:
+        """Indexes like a list. A traced index that is out of range gives a layer of NaNs."""
+        if isinstance(index, slice):
+
+            def cut(x: Any) -> Any:
+                if isinstance(x, PerLayer):
+                    return _layers.store_floats(x.values[index] or x.values[:1])
+                return jax.tree.map(lambda a: a[index] if eqx.is_array(a) else a, x)
+
+            layers = jax.tree.map(cut, self._checked(), is_leaf=_layers.is_slot)
+            return from_stored(layers, len(range(self._length)[index]), self.remat, self.unroll)
+        index = self._position(index)
+        per_layer = PerLayer.array if is_traced(index) else lambda floats: floats.values[index]
+        arrays, skeleton = split(reveal(self._checked(), per_layer))
+        return skeleton.fill(take(arrays, index, self._length, self._name()))
+
+    @property
+    def at(self) -> "Editor[Stack[Layer]]":
+        """`stack.at[i].set(layer)` is a new stack with layer `i` replaced. `i` may be traced."""
+        return Editor(self._set)
+
+    def _set(self, index: Any, layer: Layer) -> "Stack[Layer]":
+        if isinstance(index, slice):
+            layers = list(self)
+            layers[index] = layer  # pyright: ignore[reportCallIssue, reportArgumentType]
+            return Stack.of(layers, remat=self.remat, unroll=self.unroll)
+        index = self._position(index)
+        _layers.check_stackable(self[0], layer, ("the stack", "the new layer"))
+        if is_traced(index):
+            outside = (index < 0) | (index >= self._length)
+            index = eqx.error_if(
+                index, outside, f"A traced index is out of range for {self._name()}."
+            )
+
+        def put(old: Any, new: Any) -> Any:
+            if isinstance(old, Stored):
+                return _layers.zip_leaves(put, [old, new])
+            if eqx.is_array(old):
+                return jnp.asarray(old).at[index].set(new)
+            if type(new := unwrap(new)) is not float:
+                return old
+            floats = list(old.values) if isinstance(old, PerLayer) else [unwrap(old)] * len(self)
+            if not is_traced(index):
+                floats[index] = new
+            elif set(floats) != {new}:
+                raise ValueError(
+                    f"A traced index cannot set the Python float {new} among {floats[:4]}. "
+                    "Use a Python int as the index, or hold that value as an array."
+                )
+            return _layers.store_floats(floats)
+
+        return self._with(_layers.zip_leaves(put, [self._layers, layer], _layers.is_slot))
+
+    def __repr__(self) -> str:
+        return eqx.tree_pformat(self)
+
+    def _scan(self, step: Callable[..., Any], x: PyTree, xs: PyTree, key: Any) -> tuple[Any, Any]:
+        if key is not None:
+            check_key(key, "A stack")
+        return _scan.scan(step, x, xs, key=key, remat=self.remat, unroll=self.unroll)
+
+    def _with(self, layers: PyTree) -> "Stack[Any]":
+        return from_stored(layers, self._length, self.remat, self.unroll)
+
+    def _name(self) -> str:
+        return f"a stack of {self._length} layers"
+
+    def _position(self, index: Any) -> Any:
+        if jnp.ndim(index) if eqx.is_array(index) else not isinstance(index, int):
+            raise TypeError(f"Index a stack with one integer or a slice, not with {index!r}.")
+        return check_index(index, self._length, self._name(), from_end=True)
+
+    def _revealed(self) -> PyTree:
+        return reveal(self._checked(), PerLayer.array)
+
+    def _checked(self) -> PyTree:
+        for path, x in jax.tree.leaves_with_path(self._layers):
+            if eqx.is_array(x) and x.shape[:1] != (self._length,):
+                raise ValueError(
+                    f"In {self._name()}, {show_path('layer', path)} has shape {x.shape}, which "
+                    f"does not start with {self._length}. Either a transform sliced the stack "
+                    "itself (use `stack.partition()` or `stack.map`), or this is a batch of stacks "
+                    "(call it inside `eqx.filter_vmap`)."
+                )
+        return self._layers
+
+
+class _Built(eqx.Module):
+    """Takes the place of `make` when the layers exist already."""
+
+    layers: PyTree
+
+
+def from_stored(layers: PyTree, n: int, remat: Remat = False, unroll: int = 1) -> Stack[Any]:
+    return Stack(_Built(layers), n, remat=remat, unroll=unroll)  # pyright: ignore[reportArgumentType]
+
+
+Container = TypeVar("Container")
+
+
+class Editor(Generic[Container]):
+    """The object behind `container.at[index].set(value)`."""
+
+    def __init__(self, replace: Callable[[Any, Any], Container], index: Any = None):
+        self._replace, self._index = replace, index
+
+    def __getitem__(self, index: Any) -> "Editor[Container]":
+        return Editor(self._replace, index)
+
+    def set(self, value: Any) -> Container:
+        return self._replace(self._index, value)
+
+
+# Loops read and return stacks, and a stack runs by a loop: these imports close the circle.
+from . import _build, _scan  # noqa: E402

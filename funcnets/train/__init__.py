@@ -1,0 +1,6 @@
+"""Training."""
+
+from ._step import Loss
+from ._trainer import Trainer
+
+__all__ = ["Loss", "Trainer"]

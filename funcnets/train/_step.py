@@ -1,0 +1,74 @@
+"""One optimiser step, on pytrees."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
+
+from ..loops import key_argument
+from ..tree import Frozen, outline
+
+
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    """What a loss function returns to report metrics beside the value to minimise.
+
+    >>> def loss(model, x):
+    ...     return fn.Loss(jnp.mean(model(x) ** 2), metrics={"largest": jnp.max(model(x))})
+    """
+
+    value: Float[ArrayLike, ""]
+    metrics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class State(NamedTuple):
+    model: PyTree
+    opt_state: optax.OptState
+    count: Int[Array, ""]
+    key: PRNGKeyArray | None
+
+
+def partition(model: PyTree) -> tuple[PyTree, PyTree]:
+    """The leaves to train, and the rest."""
+    is_frozen = lambda x: isinstance(x, Frozen)
+    return eqx.partition(model, jax.tree.map(eqx.is_inexact_array, model, is_leaf=is_frozen))
+
+
+def update(
+    optimiser: optax.GradientTransformation, loss: Callable[..., Any], state: State, batch: Any
+) -> tuple[State, dict[str, Any]]:
+    parameters, rest = partition(state.model)
+    key = None if state.key is None else jax.random.fold_in(state.key, state.count)
+    keyword = key_argument(loss, key, 1 + len(batch))
+    if key is not None and not keyword:
+        raise TypeError(
+            "The Trainer has a key, but its loss has no `key` parameter for it. Write "
+            "`def loss(model, *batch, key)`, or leave the key out."
+        )
+
+    def objective(parameters: PyTree) -> tuple[Any, dict[str, Any]]:
+        return _read_loss(loss(eqx.combine(parameters, rest), *batch, **keyword))
+
+    (value, metrics), gradients = jax.value_and_grad(objective, has_aux=True)(parameters)
+    # JAX's gradient of a complex parameter is the conjugate of the direction of steepest ascent.
+    gradients = jax.tree.map(jnp.conj, gradients)
+    updates, opt_state = optimiser.update(gradients, state.opt_state, parameters)
+    model = eqx.combine(optax.apply_updates(parameters, updates), rest)
+    return State(model, opt_state, state.count + 1, state.key), {"loss": value, **metrics}
+
+
+def _read_loss(out: Any) -> tuple[Any, dict[str, Any]]:
+    value, metrics = (out.value, dict(out.metrics)) if isinstance(out, Loss) else (out, {})
+    if not eqx.is_array_like(value) or jnp.ndim(value):
+        raise TypeError(
+            f"The loss must be a scalar, but is {outline(value)!r}. Reduce it with `.mean()`, and "
+            "report anything else with `fn.Loss(value, metrics={...})`."
+        )
+    if "loss" in metrics:
+        raise ValueError("The metric 'loss' is the loss's own value. Give yours another name.")
+    return value, metrics

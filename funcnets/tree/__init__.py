@@ -1,0 +1,25 @@
+"""Pytree tools that the rest of funcnets shares. Not public."""
+
+from ._diff import ArrayType, Difference, first_difference, outline, show_path
+from ._fingerprint import fingerprint
+from ._index import check_index, is_traced, take
+from ._markers import Fixed, Frozen, converts, unwrap
+from ._split import Skeleton, split
+
+__all__ = [
+    "ArrayType",
+    "Difference",
+    "Fixed",
+    "Frozen",
+    "Skeleton",
+    "check_index",
+    "converts",
+    "fingerprint",
+    "first_difference",
+    "is_traced",
+    "outline",
+    "show_path",
+    "split",
+    "take",
+    "unwrap",
+]

@@ -1,0 +1,87 @@
+"""Decides when two static values mean the same."""
+
+import dataclasses
+import functools
+import types
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+_EXACT = frozenset({int, bool, str, bytes, type(None)})
+
+
+class _Identity:
+    """Compares by `is`, and keeps the object alive so that its id is not reused."""
+
+    def __init__(self, value: Any):
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self.value is other.value
+
+
+def fingerprint(value: Any, _parents: tuple[int, ...] = ()) -> Hashable:
+    """A hashable snapshot that is equal only for values that behave alike.
+
+    Stricter than `==`: `1`, `1.0` and `True` differ, as do `0.0` and `-0.0`. Looser than `==`:
+    two lambdas or partials are equal when their code and everything they hold are equal.
+    """
+    kind = type(value)
+    if kind in _EXACT:
+        return kind, value
+    if kind is float or kind is complex:
+        return kind, repr(value)
+    if isinstance(value, (np.ndarray, np.generic)):
+        return kind, value.dtype, value.shape, value.tobytes()
+    if id(value) in _parents:
+        return "cycle", _parents.index(id(value))
+    parts = _parts(value)
+    if parts is not None:
+        _parents += (id(value),)
+        return kind, tuple([fingerprint(part, _parents) for part in parts])
+    try:
+        hash(value)
+    except TypeError:
+        return _Identity(value)
+    return _Identity(value) if isinstance(value, jax.core.Tracer) else (kind, value)
+
+
+def _parts(value: Any) -> Any:
+    """What a compound value consists of, or None if it must be compared whole."""
+    if isinstance(value, (tuple, list)):
+        return value
+    if isinstance(value, dict):
+        return list(value.items())
+    if isinstance(value, jax.tree_util.PyTreeDef):
+        return value.node_data(), value.children()
+    if isinstance(value, types.FunctionType):
+        cells = value.__closure__ or ()
+        scope = _Identity(value.__globals__)
+        return value.__code__, scope, value.__defaults__, value.__kwdefaults__, *map(_held, cells)
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, types.MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, slice):
+        return value.start, value.stop, value.step
+    if isinstance(value, set):
+        return list(value)
+    if isinstance(value, types.SimpleNamespace) or (
+        dataclasses.is_dataclass(value) and not isinstance(value, type)
+    ):
+        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else None
+        names = [field.name for field in fields] if fields is not None else vars(value)
+        return [(name, getattr(value, name, None)) for name in names]
+    return None
+
+
+def _held(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not bound yet
+        return _Identity(cell)

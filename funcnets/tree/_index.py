@@ -1,0 +1,58 @@
+"""Indexing that never clamps."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Int
+
+
+def is_traced(*values: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in values)
+
+
+def check_index(
+    index: Any, size: int, what: str, *, from_end: bool = False
+) -> Int[ArrayLike, "..."]:
+    """Checks an integer, or an array of them, as far as it is known.
+
+    With `from_end`, negative indices count from the end, as in a list.
+    """
+    if not is_traced(index):
+        index = np.asarray(index)
+    if not jnp.issubdtype(index.dtype, jnp.integer):
+        raise TypeError(f"An index into {what} must be an integer, but got {index.dtype}.")
+    lowest = -size if from_end else 0
+    if is_traced(index) and size > 0:
+        if index.dtype.itemsize < 4:  # `size` itself may not fit
+            index = index.astype(jnp.int32)
+        return jnp.where(index < 0, index + size, index) if from_end else index
+    bad = (
+        np.atleast_1d(index)[np.atleast_1d((index < lowest) | (index >= size))] if size else [index]
+    )
+    if len(bad) and index.size:
+        fix = f"Use an index from {lowest} to {size - 1}." if size else "It is empty."
+        raise IndexError(f"Index {bad[0]} is out of range for {what}. {fix}")
+    return index.astype(np.int32) % np.int32(size or 1)
+
+
+def take(arrays: list[Array], index: Int[ArrayLike, "..."], size: int, what: str) -> list[Array]:
+    """`array[index]` for each array, given an index from `check_index`.
+
+    A traced index out of range gives NaN. Where some array cannot hold NaN, it raises instead.
+    """
+    if is_traced(index) and not all(map(eqx.is_inexact_array, arrays)):
+        outside = (index < 0) | (index >= size)  # pyright: ignore[reportOperatorIssue]
+        index = eqx.error_if(index, outside, f"A traced index is out of range for {what}.")
+    return _gather(arrays, index)
+
+
+@jax.jit
+def _gather(arrays: list[Array], index: Int[Array, "..."]) -> list[Array]:
+    def rows(array: Array) -> Array:
+        mode = "fill" if eqx.is_inexact_array(array) else "clip"
+        return array.at[index].get(mode=mode, wrap_negative_indices=False)
+
+    return [rows(array) for array in arrays]

@@ -1,0 +1,94 @@
+"""Wrappers that keep a value away from transforms or from the optimiser."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+from jaxtyping import Array
+
+from ._fingerprint import fingerprint
+
+_Class = TypeVar("_Class", bound=type)
+
+
+@jax.tree_util.register_pytree_node_class
+class Fixed:
+    """A Python value as a pytree node with no leaves.
+
+    Plain `jax.jit` and `jax.grad` pass it by, as they do a static field. Unlike a static field,
+    `eqx.tree_at` can replace it, which is how `eqx.nn.inference_mode` works.
+    """
+
+    def __init__(self, value: Any):
+        self.value = value
+
+    def tree_flatten(self) -> tuple[tuple[()], "_ByMeaning"]:
+        return (), _ByMeaning(self.value)
+
+    @classmethod
+    def tree_unflatten(cls, held: "_ByMeaning", _: Any) -> "Fixed":
+        return cls(held.value)
+
+    def __eq__(self, other: object) -> bool:
+        return self.value == (other.value if isinstance(other, Fixed) else other)
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class _ByMeaning:
+    """Treedef data that compares by fingerprint, so that a fresh lambda does not recompile."""
+
+    def __init__(self, value: Any):
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByMeaning) and (
+            self.value is other.value or fingerprint(self.value) == fingerprint(other.value)
+        )
+
+    def __hash__(self) -> int:
+        return hash(type(self.value))
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Frozen(eqx.Module):
+    """An array that is data, not a parameter. It gets no gradient and the Trainer leaves it be."""
+
+    value: Array
+
+
+def unwrap(x: Any) -> Any:
+    """The value inside a marker, or `x` itself."""
+    if isinstance(x, Frozen):
+        return jax.lax.stop_gradient(x.value)
+    return x.value if isinstance(x, Fixed) else x
+
+
+def converts(name: str, convert: Callable[[Any], Any]) -> Callable[[_Class], _Class]:
+    """Gives a module's field a converter that also runs on what `eqx.tree_at` puts there.
+
+    Equinox's own `converter=` runs only after `__init__`.
+    """
+
+    class Setter:  # without __get__, reads go straight to the instance
+        def __set__(self, module: Any, value: Any) -> None:
+            module.__dict__[name] = convert(value)
+
+    def decorate(cls: _Class) -> _Class:
+        setattr(cls, name, Setter())
+        return cls
+
+    return decorate
