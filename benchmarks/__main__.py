@@ -5,9 +5,14 @@ import os
 
 import jax
 
-from . import residual, sweeps
+from . import residual, static, sweeps
 
-GROUPS = {"cold": residual.cold_rows, "step": residual.step_rows, "sweeps": sweeps.rows}
+GROUPS = {
+    "cold": residual.cold_rows,
+    "step": residual.step_rows,
+    "sweeps": sweeps.rows,
+    "static": static.rows,
+}
 
 
 def show(timing):

@@ -72,7 +72,7 @@ class Bank(eqx.Module, Generic[Entry]):
 
     @property
     def at(self) -> "Editor[Bank[Entry]]":
-        """`bank.at[index].set(entry)` is a new bank with that entry replaced by one shaped alike."""
+        """`bank.at[index].set(entry)` is a new bank with that entry replaced by a like one."""
         return Editor(self._set)
 
     def __call__(

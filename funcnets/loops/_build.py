@@ -10,7 +10,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from ..tree import split
 from . import _layers, _xs
-from ._program import compile_once, trace
+from ._program import as_array, compile_once, trace
 from ._signature import check_key
 from ._static import Static
 from ._threefry import run_with_fused_bits
@@ -48,4 +48,5 @@ def initialise(make: Callable[[], PyTree]) -> PyTree:
     """`make()`, as one program that is quick to compile."""
     program, consts, skeleton = trace(lambda: split(make()))
     run = functools.partial(run_with_fused_bits, program.jaxpr)
-    return skeleton.fill(compile_once(run, [program], "initialise", consts)(*consts))
+    arrays = compile_once(run, [program], "initialise", consts)(*consts)
+    return skeleton.fill(map(as_array, arrays))

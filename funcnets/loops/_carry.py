@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jaxtyping import Array, PyTree
 
 from ..tree import ArrayType, Skeleton, fingerprint, first_difference, show_path, split
@@ -87,7 +88,8 @@ def check_shapes(before: CarryType, after: CarryType) -> None:
                 f"The carry changes shape: {show_path('carry', path)} goes into a step with shape "
                 f"{old.shape} and comes out with shape {new.shape}. Each step's output is the next "
                 "step's input, so make the output size equal the input size, or apply the layer "
-                "that changes it outside the loop. To resize on purpose, loop over `fn.Static(sizes)`."
+                "that changes it outside the loop. To resize on purpose, loop over "
+                "`fn.Static(sizes)`."
             )
 
 
@@ -118,7 +120,7 @@ def _at(carry: CarryType, path: tuple[Any, ...]) -> Any:
 
 
 def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.core.ShapedArray)
+    return isinstance(leaf, ShapedArray)
 
 
 def _to_arrays(tree: PyTree, paths: set[tuple[Any, ...]]) -> PyTree:

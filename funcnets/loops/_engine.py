@@ -6,13 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import PRNGKeyArray, PyTree
 
 from ..tree import fingerprint, first_difference, show_path
 from ._execute import Layout, Piece, execute
 from ._options import Remat, check_options
 from ._plan import plan
-from ._program import compile_once
+from ._program import as_array, compile_once
 from ._steps import Body, Step, trace_runs
 from ._xs import Inputs
 
@@ -63,12 +63,8 @@ def run(
     carry, ys = compile_once(loop, programs, (layout, fingerprint((remat, unroll))), args)(*args)
 
     computed = iter(ys)
-    ys = [next(computed) if k is None else _as_jax(inputs.arrays[k]) for k in forwards]
-    return last.after.skeleton.fill(map(_as_jax, carry)), last.y.fill(ys)
-
-
-def _as_jax(array: Any) -> Array:
-    return array if isinstance(array, jax.Array) else jnp.asarray(array)
+    ys = [next(computed) if k is None else as_array(inputs.arrays[k]) for k in forwards]
+    return last.after.skeleton.fill(carry), last.y.fill(ys)
 
 
 def _output_dtypes(steps: list[Step]) -> list[Any]:

@@ -33,7 +33,7 @@ class Piece(NamedTuple):
     branches: tuple[Branch, ...]
     slots: tuple[tuple[Any, ...], ...]
     order: tuple[int, ...] | None
-    count: int
+    length: int
     block: int | None
     detached: bool
 
@@ -60,12 +60,12 @@ def execute(
     carry: Arrays,
     xs: Arrays,
 ) -> tuple[Arrays, Arrays]:
-    length = sum(piece.count for piece in layout.pieces)
+    length = sum(piece.length for piece in layout.pieces)
     done, collected = 0, []
     for piece in layout.pieces:
-        start = length - done - piece.count if layout.reverse else done
-        done += piece.count
-        args = consts, carry, [lax.slice_in_dim(x, start, start + piece.count) for x in xs]
+        start = length - done - piece.length if layout.reverse else done
+        done += piece.length
+        args: Any = consts, carry, [lax.slice_in_dim(x, start, start + piece.length) for x in xs]
         if piece.detached:
             args = jax.tree.map(detach, args)
         carry, ys = _run_piece(
@@ -73,9 +73,7 @@ def execute(
         )
         collected.append(ys)
     in_order = collected[::-1] if layout.reverse else collected
-    return carry, [
-        jnp.concatenate(ys) if len(ys) > 1 else ys[0] for ys in zip(*in_order, strict=True)
-    ]
+    return carry, [jnp.concatenate(ys) for ys in zip(*in_order, strict=True)]
 
 
 def detach(x: Array) -> Array:
@@ -98,8 +96,8 @@ def _run_piece(
         cast = lambda y, dtype: y if dtype is None else jnp.asarray(y, dtype)
         return out[:n], [cast(out[n + k], dtype) for k, dtype in layout.outputs]
 
-    first = np.int32(start + piece.count - 1 if layout.reverse else start)
-    if piece.count == 1:
+    first = np.int32(start + piece.length - 1 if layout.reverse else start)
+    if piece.length == 1:
         step = _checkpoint(functools.partial(call, piece.branches[0]), remat, in_loop=False)
         carry, y = step(carry, [x[0] for x in xs], first)
         return carry, [jnp.expand_dims(array, 0) for array in y]
@@ -135,12 +133,12 @@ def _run_piece(
 def _scan(body: Callable[..., Any], state: Any, xs: Any, piece: Piece, layout: Layout) -> Any:
     scan = functools.partial(lax.scan, reverse=layout.reverse)
     if piece.block is None:
-        return scan(body, state, xs, piece.count, unroll=layout.unroll)
-    blocks = piece.count // piece.block
+        return scan(body, state, xs, piece.length, unroll=layout.unroll)
+    blocks = piece.length // piece.block
     inner = lambda state, xs: scan(body, state, xs, piece.block, unroll=layout.unroll)
     xs = jax.tree.map(lambda x: x.reshape(blocks, piece.block, *x.shape[1:]), xs)
     state, ys = scan(_checkpoint(inner, True, in_loop=True), state, xs, blocks)
-    return state, [y.reshape(piece.count, *y.shape[2:]) for y in ys]
+    return state, [y.reshape(piece.length, *y.shape[2:]) for y in ys]
 
 
 def _checkpoint(f: Callable[..., Any], remat: Remat, in_loop: bool) -> Callable[..., Any]:

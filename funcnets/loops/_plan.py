@@ -12,7 +12,7 @@ class Segment(NamedTuple):
 
     steps: tuple[Step, ...]
     order: tuple[int, ...] | None
-    count: int
+    length: int
     block: int | None  # with nested remat, the steps per outer checkpoint
     detached: bool  # no gradient flows through it
 

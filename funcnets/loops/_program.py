@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jaxtyping import Array
 
@@ -30,7 +31,7 @@ class Program:
         self.jaxpr = jaxpr
 
     def __call__(self, *arrays: Any) -> list[Array]:
-        return jax.core.eval_jaxpr(self.jaxpr, [], *arrays)
+        return [as_array(x) for x in eval_jaxpr(self.jaxpr, [], *arrays)]
 
     @property
     def out_types(self) -> tuple[Any, ...]:
@@ -81,6 +82,11 @@ def trace(f: Callable[..., tuple[Any, Any]], *args: Any) -> tuple[Program, list[
     return Program(jaxpr), list(closed.consts), extras[0]
 
 
+def as_array(x: Any) -> Array:
+    """A jaxpr hands back its literals as Python numbers, and NumPy inputs as they came."""
+    return x if isinstance(x, jax.Array) else jnp.asarray(x)
+
+
 def is_staging() -> bool:
     """Whether operations are being recorded, as under `jax.jit`, rather than run."""
     return is_traced(jax.lax.stop_gradient(np.float32(0)))
@@ -127,7 +133,7 @@ def _read(jaxpr: Jaxpr) -> _Reading:
     names: dict[Any, Hashable] = {v: i for i, v in enumerate(inputs)}
 
     def name(v: Any) -> Hashable:
-        return fingerprint(np.asarray(v.val, v.aval.dtype)) if isinstance(v, Literal) else names[v]
+        return _literal(v) if isinstance(v, Literal) else names[v]
 
     def parameter(value: Any) -> Hashable:
         if isinstance(value, (Jaxpr, ClosedJaxpr)):
@@ -161,6 +167,10 @@ def _read(jaxpr: Jaxpr) -> _Reading:
     types = tuple(_strong(v.aval) for v in inputs)
     _readings[jaxpr] = (types, tuple(lines), tuple(map(name, jaxpr.outvars))), frozenset(rules)
     return _readings[jaxpr]
+
+
+def _literal(v: Any) -> Hashable:
+    return fingerprint(np.asarray(v.val, v.aval.dtype))
 
 
 def _strong(aval: Any) -> Any:

@@ -13,11 +13,12 @@ from ..tree import outline
 
 def check_key(key: Any, owner: str) -> None:
     if eqx.is_array(key):
-        typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+        typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
         if key.ndim == 0 if typed else (key.ndim == 1 and key.dtype == jnp.uint32):
             return
     raise TypeError(
-        f"{owner} needs one random key, but `key` is {outline(key)!r}. Pass `key=jax.random.key(0)`."
+        f"{owner} needs one random key, but `key` is {outline(key)!r}. "
+        "Pass `key=jax.random.key(0)`."
     )
 
 

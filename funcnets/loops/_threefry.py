@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import eval_jaxpr
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
 from jaxtyping import Array, UInt32
 
@@ -28,7 +29,7 @@ def run_with_fused_bits(jaxpr: Jaxpr, *arrays: Any) -> list[Array]:
         and jax.device_count() == 1
         and jax.config.values["jax_threefry_partitionable"]
     ):
-        return jax.core.eval_jaxpr(jaxpr, [], *arrays)
+        return eval_jaxpr(jaxpr, [], *arrays)
     values = dict(zip(jaxpr.invars, arrays, strict=True))
     read = lambda v: v.val if isinstance(v, Literal) else values[v]
     for eqn in jaxpr.eqns:

@@ -45,7 +45,9 @@ class Inputs:
 
 
 def read(xs: PyTree, length: int | None, length_name: str = "length") -> Inputs:
-    lengths = [] if length is None else [(None, check_count(length, length_name))]
+    lengths: list[tuple[Any, int]] = (
+        [] if length is None else [(None, check_count(length, length_name))]
+    )
     statics: list[Static] = []
     floats: dict[int, PerLayer] = {}
     blank = False
@@ -77,7 +79,8 @@ def read(xs: PyTree, length: int | None, length_name: str = "length") -> Inputs:
                 raise ValueError(
                     f"{show_path('xs', path)} is {x!r}, which has no leading axis to loop over. "
                     "Give per-step numbers as one array, other per-step values as "
-                    "`fn.Static(values)` and layers as a `fn.Stack`. Close over what all steps share."
+                    "`fn.Static(values)` and layers as a `fn.Stack`. Close over what all "
+                    "steps share."
                 )
             return x
 

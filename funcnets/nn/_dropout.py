@@ -9,12 +9,8 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from ..tree import Fixed, Frozen, converts, is_traced, unwrap
 
 
-def _fix(value: Any) -> Any:
-    return Fixed(value) if type(value) in (bool, float) else value
-
-
-@converts("rate", _fix)
-@converts("inference", _fix)
+@converts("rate", lambda rate: Fixed(rate) if type(rate) is float else rate)
+@converts("inference", lambda flag: Fixed(flag) if type(flag) is bool else flag)
 class Dropout(eqx.Module):
     """Zeroes each element with probability `rate`, and scales the rest to keep the mean.
 
@@ -53,9 +49,9 @@ class Dropout(eqx.Module):
             return x
         if key is None:
             raise TypeError(
-                f"Dropout({self.rate}) needs a random key while training, but got none. Pass `key=` "
-                "to it and to each stack, loop or Trainer around it. To evaluate, turn it off with "
-                "`model = eqx.nn.inference_mode(model)`."
+                f"Dropout({self.rate}) needs a random key while training, but got none. Pass "
+                "`key=` to it and to each stack, loop or Trainer around it. To evaluate, turn it off "
+                "with `model = eqx.nn.inference_mode(model)`."
             )
         shape = list(x.shape)
         for axis in self.broadcast_dims:

@@ -49,9 +49,9 @@ class LayerNorm(eqx.Module):
     def __call__(self, x: Float[ArrayLike, "*batch features"]) -> Float[Array, "*batch features"]:
         check_features(self, x, self.num_features)
         dtype = promote(self.dtype, x, self.scale, self.bias)[0].dtype
-        wide = jnp.promote_types(dtype, jnp.float32)
-        x, scale, bias = promote(wide, x, self.scale, self.bias)
-        centred = x - jnp.mean(x, axis=-1, keepdims=True)
+        wide = dtype if dtype.itemsize >= 4 else jnp.float32
+        h, scale, bias = promote(wide, x, self.scale, self.bias)
+        centred = h - jnp.mean(h, axis=-1, keepdims=True)
         variance = jnp.mean((centred * centred.conj()).real, axis=-1, keepdims=True)
         y = centred * jax.lax.rsqrt(variance + self.epsilon).astype(wide)
         if scale is not None:

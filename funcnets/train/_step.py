@@ -29,7 +29,7 @@ class Loss:
 class State(NamedTuple):
     model: PyTree
     opt_state: optax.OptState
-    count: Int[Array, ""]
+    steps: Int[Array, ""]
     key: PRNGKeyArray | None
 
 
@@ -43,7 +43,7 @@ def update(
     optimiser: optax.GradientTransformation, loss: Callable[..., Any], state: State, batch: Any
 ) -> tuple[State, dict[str, Any]]:
     parameters, rest = partition(state.model)
-    key = None if state.key is None else jax.random.fold_in(state.key, state.count)
+    key = None if state.key is None else jax.random.fold_in(state.key, state.steps)
     keyword = key_argument(loss, key, 1 + len(batch))
     if key is not None and not keyword:
         raise TypeError(
@@ -59,7 +59,7 @@ def update(
     gradients = jax.tree.map(jnp.conj, gradients)
     updates, opt_state = optimiser.update(gradients, state.opt_state, parameters)
     model = eqx.combine(optax.apply_updates(parameters, updates), rest)
-    return State(model, opt_state, state.count + 1, state.key), {"loss": value, **metrics}
+    return State(model, opt_state, state.steps + 1, state.key), {"loss": value, **metrics}
 
 
 def _read_loss(out: Any) -> tuple[Any, dict[str, Any]]:

@@ -4,6 +4,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
@@ -52,7 +53,7 @@ class Trainer(Generic[Model]):
     (16.0, 3.0)
     """
 
-    # The state stays a flat list between steps: flattening modules would cost more than a small step.
+    # The state stays flat between steps: flattening modules would cost more than a small step.
     __slots__ = ("_arrays", "_setup", "_types")
 
     def __init__(
@@ -70,6 +71,8 @@ class Trainer(Generic[Model]):
             )
         if key is not None:
             check_key(key, "`fn.Trainer`")
+        # A copy, since NumPy arrays can be changed in place.
+        model = jax.tree.map(lambda x: jnp.array(x) if _is_numeric_numpy(x) else x, model)
         parameters = partition(model)[0]
         if not jax.tree.leaves(parameters):
             raise ValueError(
@@ -78,8 +81,7 @@ class Trainer(Generic[Model]):
             )
         opt_state = initialise(lambda: optimiser.init(parameters))
         state = State(model, opt_state, jax.device_put(np.int32(0)), key)
-        arrays, skeleton = split(state)
-        self._arrays = [x if isinstance(x, jax.Array) else jax.device_put(x.copy()) for x in arrays]
+        self._arrays, skeleton = split(state)
         self._setup = _Setup(optimiser, loss, skeleton, banks_in(model))
         self._types: int | None = None
 
@@ -100,7 +102,7 @@ class Trainer(Generic[Model]):
         setup = self._setup
         if self._types is None:
             self._types = setup.number(map(jax.typeof, self._arrays))
-        if all(isinstance(x, (np.ndarray, jax.Array)) for x in batch):
+        if all(isinstance(x, jax.Array) or _is_numeric_numpy(x) for x in batch):
             data, skeleton, static = batch, None, None
         else:
             data, skeleton = self._split_batch(batch)
@@ -116,13 +118,13 @@ class Trainer(Generic[Model]):
 
         def is_names(x: Any) -> bool:
             many = isinstance(x, (list, tuple)) and x is not batch and len(x) > 0
-            texts = isinstance(x, np.ndarray) and x.dtype.kind in "UO"
+            texts = isinstance(x, np.ndarray) and not _is_numeric_numpy(x)
             return texts or (many and all(isinstance(name, str) and name in names for name in x))
 
         def as_data(x: Any) -> Any:
             if is_names(x) or (isinstance(x, str) and x in names):
                 return make_id(x, banks)
-            return jax.numpy.asarray(x) if type(x) in (int, float, complex) else x
+            return jnp.asarray(x) if type(x) in (int, float, complex) else x
 
         # Numbers inside a module are its settings, not data.
         is_leaf = lambda x: is_names(x) or isinstance(x, eqx.Module)
@@ -157,3 +159,7 @@ class Trainer(Generic[Model]):
     @classmethod
     def tree_unflatten(cls, setup: _Setup, arrays: Any) -> "Trainer[Any]":
         return cls._made_of(setup, list(arrays), None)
+
+
+def _is_numeric_numpy(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype.kind not in "OTU"

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
 
 _EXACT = frozenset({int, bool, str, bytes, type(None)})
 
@@ -48,7 +49,7 @@ def fingerprint(value: Any, _parents: tuple[int, ...] = ()) -> Hashable:
         hash(value)
     except TypeError:
         return _Identity(value)
-    return _Identity(value) if isinstance(value, jax.core.Tracer) else (kind, value)
+    return _Identity(value) if isinstance(value, Tracer) else (kind, value)
 
 
 def _parts(value: Any) -> Any:

@@ -6,11 +6,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Int
 
 
 def is_traced(*values: Any) -> bool:
-    return any(isinstance(x, jax.core.Tracer) for x in values)
+    return any(isinstance(x, Tracer) for x in values)
 
 
 def check_index(

@@ -1,0 +1,38 @@
+# Each target installs what it needs into a virtual environment, at the versions in locks/.
+PYTHON ?= python3
+VENV ?= .venv
+LOCK ?= locks/default.txt
+BIN = $(VENV)/bin
+
+.PHONY: example test quick lint benchmarks install lock
+
+example: install
+	$(BIN)/python examples/digits.py
+
+test: install
+	$(BIN)/python -m pytest -q -n auto
+
+quick: install
+	FUNCNETS_EXAMPLES=4 $(BIN)/python -m pytest -q -n auto -m "not slow"
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright --pythonpath $(BIN)/python
+
+benchmarks:
+	$(MAKE) install PYTHON=python3.12 VENV=.venv-0.11 LOCK=locks/jax-0.11.txt
+	.venv-0.11/bin/python -m benchmarks $(ROWS)
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml $(LOCK)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --requirement $(LOCK) --editable .
+	touch $@
+
+# Needs uv.
+COMPILE = uv pip compile --quiet --universal --no-header --no-annotate pyproject.toml --extra examples --group dev
+lock:
+	$(COMPILE) --python-version 3.11 --output-file locks/default.txt
+	echo jax==0.11.2 | $(COMPILE) --python-version 3.12 --constraints - --output-file locks/jax-0.11.txt

@@ -1,0 +1,38 @@
+"""Settings for the tests and for the examples in docstrings."""
+
+import os
+
+import equinox as eqx
+import hypothesis
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import funcnets as fn
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+# Accelerators multiply float32 at lower precision by default, which would hide small faults.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+hypothesis.settings.register_profile(
+    "seeded",
+    max_examples=int(os.environ.get("FUNCNETS_EXAMPLES", "25")),
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _docstring_names(doctest_namespace):
+    doctest_namespace.update(eqx=eqx, fn=fn, jax=jax, jnp=jnp, optax=optax)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_code():
+    """Each compiled program maps memory, and a process may hold only so many maps."""
+    yield
+    jax.clear_caches()

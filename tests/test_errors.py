@@ -1,0 +1,188 @@
+"""Each mistake gets an error that names the place, the values and the fix."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import funcnets as fn
+
+from .reference import KEY
+from .strategies import Noisy
+
+X = jnp.ones(4)
+BANK = fn.Bank.of({"mouse7": jnp.ones(2), "rat": jnp.ones(2), "cat": jnp.ones(2)})
+
+
+def linear(key=KEY, out=4, **options):
+    return fn.nn.Linear(4, out, key=key, **options)
+
+
+def stack():
+    return fn.Stack(linear, 3, key=KEY)
+
+
+def toggle(x):
+    return x.astype(jnp.bfloat16 if x.dtype == jnp.float32 else jnp.float32)
+
+
+def trainer(loss, **options):
+    return fn.Trainer(linear(), optax.sgd(0.1), loss, **options)
+
+
+def batch_norm():
+    return eqx.nn.BatchNorm(4, "batch", mode="batch")
+
+
+# name: (mistake, error, what the message must hold)
+MISTAKES = {
+    "carry shape": (
+        lambda: fn.repeat(lambda c: {"h": linear(out=3)(c["h"])}, {"h": jnp.ones((3, 4, 4))}, 3),
+        TypeError,
+        ["carry['h']", "(3, 4, 4)", "(3, 4, 3)", "output size equal the input size"],
+    ),
+    "carry structure": (
+        lambda: fn.repeat(lambda c: (c[0], X), (X, None), 3),
+        TypeError,
+        ["carry[1]", "None", "float32 of shape (4,)", "`init`"],
+    ),
+    "carry keys": (
+        lambda: fn.repeat(lambda c: {"b": X}, {"a": X}, 3),
+        TypeError,
+        ["['a']", "['b']"],
+    ),
+    "carry static field": (
+        lambda: fn.repeat(lambda c: fn.nn.LayerNorm(4, epsilon=0.5), fn.nn.LayerNorm(4), 3),
+        TypeError,
+        ["carry.epsilon", "1e-06", "0.5"],
+    ),
+    "carry dtype": (
+        lambda: fn.repeat(lambda c: [toggle(c[0])], [X], 5),
+        TypeError,
+        ["carry[0]", "float32", "bfloat16", "never settles", ".astype("],
+    ),
+    "carry text": (
+        lambda: fn.repeat(lambda c: (c[0], c[1] + "!"), (X, ""), 10**6),
+        TypeError,
+        ["carry[1]", "never settles", "fn.Static"],
+    ),
+    "scan without y": (
+        lambda: fn.scan(lambda c, x: c, jnp.ones(2), X),
+        TypeError,
+        ["(carry, y)", "fn.fold"],
+    ),
+    "outputs": (
+        lambda: fn.scan(lambda c, n: (c, {"y": jnp.ones(n)}), None, fn.Static([1, 2])),
+        TypeError,
+        ["y['y']", "(1,)", "(2,)", "fn.fold"],
+    ),
+    "lengths": (
+        lambda: fn.fold(lambda c, x: c, 0, {"data": X, "layers": stack()}),
+        ValueError,
+        ["`xs['data']` has 4", "`xs['layers']` has 3", "one entry per step"],
+    ),
+    "length argument": (
+        lambda: fn.fold(lambda c, x: c, 0, fn.Static("ab"), length=3),
+        ValueError,
+        ["`length` is 3", "`xs` has 2"],
+    ),
+    "no length": (lambda: fn.fold(lambda c, x: c, 0, None), ValueError, ["length="]),
+    "list as xs": (lambda: fn.fold(lambda c, x: c, 0, [1, 2]), ValueError, ["xs[0]", "fn.Static"]),
+    "negative n": (lambda: fn.repeat(jnp.sin, X, -1), ValueError, ["`n`", "-1"]),
+    "float n": (lambda: fn.repeat(jnp.sin, X, 2.0), TypeError, ["`n`", "integer"]),
+    "remat": (lambda: fn.repeat(jnp.sin, X, 2, remat="all"), ValueError, ["'all'", "'nested'"]),
+    "unroll": (lambda: fn.repeat(jnp.sin, X, 2, unroll=0), ValueError, ["`unroll`"]),
+    "branch on a counter": (
+        lambda: fn.repeat(lambda i: i + 1 if i < 3 else i, 0, 5),
+        jax.errors.TracerBoolConversionError,
+        ["fn.Static"],
+    ),
+    "loop key missing": (
+        lambda: fn.repeat(lambda x, key: x, X, 2),
+        TypeError,
+        ["needs a random key"],
+    ),
+    "loop key unused": (
+        lambda: fn.repeat(lambda x: x, X, 2, key=KEY),
+        TypeError,
+        ["no `key` parameter"],
+    ),
+    "seed as key": (lambda: fn.repeat(lambda x, key: x, X, 2, key=0), TypeError, ["random.key(0)"]),
+    "layer key missing": (lambda: fn.Stack(Noisy, 2, key=KEY)(X), TypeError, ["`Noisy`", "key="]),
+    "dropout key missing": (lambda: fn.nn.Dropout(0.1)(X), TypeError, ["key=", "inference_mode"]),
+    "build key missing": (
+        lambda: fn.Stack(linear, 2),
+        TypeError,
+        ["`fn.Stack` needs one random key"],
+    ),
+    "layers, not make": (lambda: fn.Stack([linear()], 1, key=KEY), TypeError, ["Stack.of"]),
+    "layer shapes": (
+        lambda: fn.Stack.of([linear(), linear(), linear(out=5)]),
+        ValueError,
+        ["layer.kernel", "(4, 4) in layer 0", "(4, 5) in layer 2", "its own stack"],
+    ),
+    "layer settings": (
+        lambda: fn.Stack.of([fn.nn.LayerNorm(4), fn.nn.LayerNorm(4, epsilon=0.5)]),
+        ValueError,
+        ["layer.epsilon", "1e-06", "0.5"],
+    ),
+    "layer settings that compare equal": (
+        lambda: fn.Stack.of([(X, 1), (X, True)]),
+        ValueError,
+        ["layer[1]", "1 in layer 0", "True in layer 1"],
+    ),
+    "layer types": (
+        lambda: fn.Stack.of([linear(), fn.nn.LayerNorm(4)]),
+        ValueError,
+        ["a Linear", "a LayerNorm"],
+    ),
+    "state indices": (
+        lambda: fn.Stack.of([batch_norm(), batch_norm()]),
+        ValueError,
+        ["share statistics", "stack.thread"],
+    ),
+    "set another shape": (
+        lambda: stack().at[0].set(linear(use_bias=False)),
+        ValueError,
+        ["layer.bias", "None in the new layer"],
+    ),
+    "raw scan over a stack": (
+        lambda: jax.lax.scan(lambda x, layer: (layer(x), None), X, stack()),
+        ValueError,
+        ["layer.kernel", "stack.partition()"],
+    ),
+    "stack index": (lambda: stack()[3], IndexError, ["Index 3", "3 layers", "-3 to 2"]),
+    "stack index array": (lambda: stack()[jnp.int32(-4)], IndexError, ["Index -4"]),
+    "stack index float": (lambda: stack()[1.0], TypeError, ["one integer"]),
+    "bank position": (lambda: BANK[3], IndexError, ["Index 3", "0 to 2"]),
+    "bank negative position": (lambda: BANK[-1], IndexError, ["Index -1", "0 to 2"]),
+    "bank name": (lambda: BANK["mouse8"], KeyError, ["'mouse8'", "Did you mean 'mouse7'"]),
+    "bank id": (lambda: BANK.id(["cat", "ratt"]), KeyError, ["Did you mean 'rat'"]),
+    "foreign id": (lambda: BANK[fn.Bank.of({"x": X}).id("x")], KeyError, ["not among"]),
+    "repeated name": (lambda: fn.Bank(linear, ["a", "a"], key=KEY), ValueError, ["'a'", "Rename"]),
+    "one string of names": (lambda: fn.Bank(linear, "abc", key=KEY), TypeError, ["['abc']"]),
+    "ids and examples": (
+        lambda: fn.Bank(linear, ["a"], key=KEY)(["a", "a"], jnp.ones((3, 4))),
+        ValueError,
+        ["2 ids", "(3, 4)"],
+    ),
+    "features": (lambda: linear()(jnp.ones((4, 2))), ValueError, ["4 features", "(4, 2)", "last"]),
+    "token": (lambda: fn.nn.Embed(5, 2, key=KEY)(jnp.array([1, 5])), IndexError, ["Index 5"]),
+    "loss shape": (lambda: trainer(lambda m: m(X)).step(), TypeError, ["(4,)", ".mean()"]),
+    "loss key missing": (lambda: trainer(lambda m, key: 0.0).step(), TypeError, ["random key"]),
+    "loss key unused": (
+        lambda: trainer(lambda m: 0.0, key=KEY).step(),
+        TypeError,
+        ["`key` parameter"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_mistake(name):
+    mistake, kind, phrases = MISTAKES[name]
+    with pytest.raises(kind) as caught:
+        mistake()
+    message = "\n".join([str(caught.value), *getattr(caught.value, "__notes__", [])])
+    assert [phrase for phrase in phrases if phrase not in message] == [], message

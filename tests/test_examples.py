@@ -1,0 +1,74 @@
+"""The examples run, and equal the Python loops that they replace."""
+
+import digits
+import generic_step
+import iterative_inference
+import jax
+import jax.numpy as jnp
+import per_dataset
+import pytest
+import recycling
+import static_data
+
+import funcnets as fn
+
+from .reference import KEY, assert_close, compilations, normal, python_fold
+
+
+@pytest.mark.slow
+def test_digits():
+    assert digits.main() >= 0.95
+
+
+@pytest.mark.parametrize("sweeps", [1, 2, 3, 4, 5, 100])
+def test_iterative_inference(sweeps):
+    model, x = iterative_inference.Network(KEY), normal(0, 20, 64)
+
+    def python(model):
+        states = [x, jnp.zeros((10, 64)), jnp.zeros((5, 64)), jnp.zeros((2, 64))]
+        for _ in range(sweeps):
+            states = model.sweep(states)
+        return states[-1]
+
+    both = lambda f: (f(model), jax.grad(lambda model: (f(model) ** 2).sum())(model))
+    assert_close(both(lambda model: model(x, sweeps)), both(python))
+
+
+def test_iterative_inference_trains():
+    losses = iterative_inference.main()
+    assert losses[-1] < losses[0] / 4
+
+
+def test_recycling(capsys):
+    def python(model, x):
+        for i in range(3):
+            x = jax.lax.stop_gradient(model.cycle(x, jax.random.fold_in(KEY, i)))
+        return model.cycle(x, jax.random.fold_in(KEY, 3)).sum()
+
+    args = recycling.Recycler(4, KEY), normal(0, 3, 4, 4)
+    ours = jax.value_and_grad(lambda model, x: model(x, KEY).sum())(*args)
+    assert_close(ours, jax.value_and_grad(python)(*args))
+    recycling.main()
+    assert "shape (3, 4, 4) and comes out with shape (3, 4, 3)" in capsys.readouterr().out
+
+
+def test_static_data(capsys):
+    layers = fn.Stack(lambda key: fn.nn.Linear(3, 3, key=key), 24, key=KEY)
+    steps = list(zip(layers, static_data.PATTERNS, static_data.SIZES, strict=True))
+    image = normal(0, 8, 8, 3)
+    assert_close(static_data.run(layers, image), python_fold(static_data.step, image, steps))
+    static_data.main()
+    assert "(32, 32, 3)" in capsys.readouterr().out
+
+
+def test_per_dataset(capsys):
+    y = per_dataset.main()
+    assert y["mouse7"].tolist() == [8, 8] and y["rat7"].tolist() == [12, 12, 12]
+    assert capsys.readouterr().out.count("compiling") == 2
+
+
+def test_generic_step():
+    assert max(generic_step.main().values()) < 0.01
+    with compilations() as events:
+        generic_step.main()
+    assert not events
