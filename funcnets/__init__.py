@@ -1,20 +1,26 @@
 """Neural networks that loop, on JAX: equal to the Python loop, compiled once."""
 
 from . import nn
-from .containers import Bank, Id, bank_id
-from .loops import Stack, Static, fold, repeat, scan
+from .containers import Bank, Id, Rolled, bank_id, roll
+from .loops import Anderson, Result, Stack, Static, fixed_point, fold, repeat, scan, while_loop
 from .train import Loss, Trainer
 
 __all__ = [
+    "Anderson",
     "Bank",
     "Id",
     "Loss",
+    "Result",
+    "Rolled",
     "Stack",
     "Static",
     "Trainer",
     "bank_id",
+    "fixed_point",
     "fold",
     "nn",
     "repeat",
+    "roll",
     "scan",
+    "while_loop",
 ]

@@ -38,6 +38,14 @@ def python_repeat(f, init, n, *, grad_steps=None, key=None, reverse=False):
     return carry
 
 
+def python_while(cond, f, init, *, max_steps, key=None):
+    carry, steps = init, 0
+    while cond(carry) and steps < max_steps:
+        carry = f(carry, **keyword(key, steps))
+        steps += 1
+    return fn.Result(carry, steps, not cond(carry))
+
+
 def stacked(ys):
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *ys)
 

@@ -105,3 +105,19 @@ def test_banks_and_stacks_hold_each_other():
     bank = fn.Bank(lambda key: fn.Stack(sized, 2, key=key), ["a", "b"], key=KEY)
     out = bank(bank.id(["b"]), jnp.ones((1, 2)))
     assert_close(out[0], bank["b"][1](bank["b"][0](jnp.ones(2))))
+
+
+def test_order_does_not_change_what_is_stored(tmp_path):
+    saved = fn.Bank(sized, {"a": 2, "b": 3, "c": 2}, key=KEY)
+    like = fn.Bank(sized, {"c": 2, "b": 3, "a": 2}, key=jax.random.key(1))
+    eqx.tree_serialise_leaves(tmp_path / "bank.eqx", saved)
+    assert_close(dict(eqx.tree_deserialise_leaves(tmp_path / "bank.eqx", like)), dict(saved))
+    backwards = fn.Bank.of({"b": jnp.float32(0), "a": jnp.float32(1)})
+    assert [lookup(backwards, i) for i in range(2)] == list(backwards.values()) == [0, 1]
+
+
+def test_ids_compare_with_names():
+    assert HEADS.id("a") == "a" and HEADS.id("a") != HEADS.id("b") and HEADS.id("a") in HEADS
+    assert jax.jit(lambda id: id == "b")(HEADS.id(["a", "b"])).tolist() == [False, True]
+    with pytest.raises(TypeError, match="per-name values in a bank"):
+        {"a": 1}.get(HEADS.id("a"))

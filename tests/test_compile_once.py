@@ -30,6 +30,18 @@ CALLS = {
     "policy": lambda w: fn.repeat(
         jnp.sin, w, 3, remat=jax.checkpoint_policies.save_only_these_names("a")
     ),
+    "while": lambda w: (
+        fn.while_loop(
+            lambda c: c.sum() < 50, lambda c: jax.nn.relu(c) + 1 + w * w, w, max_steps=99
+        ).value
+    ),
+    "count": lambda w: fn.repeat(lambda c: fn.repeat(jnp.sin, c, 2, max_steps=3), w, 2),
+    "fixed point": lambda w: fn.fixed_point(lambda z: jax.nn.relu(z) / 2 + w, w).value,
+    "inner fixed point": lambda w: fn.repeat(
+        lambda w: fn.fixed_point(lambda z: z / 2 + w, w).value, w, 2
+    ),
+    "valid": lambda w: fn.fold(lambda c, x: c * x + w, w, X, valid=w.argmax()),
+    "roll": lambda w: fn.roll([jnp.sin, jax.nn.relu] * 3)(w),
     "stack": lambda w: mlps(KEY)(w),
 }
 
@@ -79,13 +91,21 @@ def test_constants_inside_a_jitted_helper():
         assert fn.repeat(jax.jit(lambda x: x + table), X, 2)[0] == 1 + 2 * value  # noqa: B023
 
 
-def test_a_changed_derivative_rule():
+def test_a_float64_buffer_that_is_refilled():
+    buffer = np.zeros(2)
+    for i in range(4):
+        buffer[:] = i
+        assert fn.repeat(lambda x: jax.nn.relu(x + buffer), X, 2)[0] == 1 + 2 * i
+
+
+@pytest.mark.parametrize("form", [float, jnp.array, lambda s: np.full(1, s)])
+def test_a_changed_derivative_rule(form):
     def scaled_gradient(scale):
         f = jax.custom_vjp(lambda x: x)
         f.defvjp(lambda x: (x, None), lambda _, g: (scale * g,))
-        return jax.grad(lambda x: fn.repeat(f, x, 2))(1.0)
+        return jax.grad(lambda x: fn.repeat(f, x, 2).sum())(jnp.ones(1))
 
-    assert [scaled_gradient(s) for s in (2.0, 3.0)] == [4, 9]
+    assert [scaled_gradient(form(s)) for s in (2.0, 3.0)] == [4, 9]
 
 
 def test_a_changed_second_derivative_rule():

@@ -1,5 +1,7 @@
 """Each mistake gets an error that names the place, the values and the fix."""
 
+import types
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -91,6 +93,59 @@ MISTAKES = {
     "list as xs": (lambda: fn.fold(lambda c, x: c, 0, [1, 2]), ValueError, ["xs[0]", "fn.Static"]),
     "negative n": (lambda: fn.repeat(jnp.sin, X, -1), ValueError, ["`n`", "-1"]),
     "float n": (lambda: fn.repeat(jnp.sin, X, 2.0), TypeError, ["`n`", "integer"]),
+    "traced n": (
+        lambda: jax.jit(lambda n: fn.repeat(jnp.sin, X, n))(2),
+        TypeError,
+        ["traced `n`", "max_steps="],
+    ),
+    "n above the cap": (lambda: fn.repeat(jnp.sin, X, 5, max_steps=4), ValueError, ["4", "is 5"]),
+    "no cap": (lambda: fn.while_loop(jnp.any, jnp.sin, X), TypeError, ["needs `max_steps=`"]),
+    "negative cap": (
+        lambda: fn.while_loop(jnp.any, jnp.sin, X, max_steps=-1),
+        ValueError,
+        ["`max_steps`", "-1"],
+    ),
+    "huge cap": (lambda: fn.fixed_point(jnp.cos, X, max_steps=10**12), ValueError, ["2**30"]),
+    "cond gives an array": (
+        lambda: fn.while_loop(lambda x: x > 0, jnp.sin, X, max_steps=3),
+        TypeError,
+        ["bool of shape (4,)", ".any()", "jax.vmap"],
+    ),
+    "cond gives a number": (
+        lambda: fn.while_loop(jnp.sum, jnp.sin, X, max_steps=3),
+        TypeError,
+        ["float32 of shape ()", "comparison"],
+    ),
+    "cap hit": (
+        lambda: fn.while_loop(lambda c: c[0] < 100, lambda c: [2 * c[0]], [1.0], max_steps=5),
+        RuntimeError,
+        ["max_steps=5", "32 in `carry[0]`", "throw=False"],
+    ),
+    "slow fixed point": (
+        lambda: fn.fixed_point(lambda z: z / 2, 1.0, rtol=0, atol=1 / 32, max_steps=3),
+        RuntimeError,
+        ["max_steps=3", "4 times the tolerance", "Anderson"],
+    ),
+    "diverging fixed point": (
+        lambda: fn.fixed_point(lambda z: 2 * z + 1, 0.0),
+        RuntimeError,
+        ["diverged", "contraction"],
+    ),
+    "tolerance": (lambda: fn.fixed_point(jnp.cos, X, rtol=-1), ValueError, ["`rtol`"]),
+    "solver": (lambda: fn.fixed_point(jnp.cos, X, solver="anderson"), TypeError, ["fn.Anderson()"]),
+    "text in a while loop": (
+        lambda: fn.while_loop(lambda c: True, lambda c: "after", "before", max_steps=3),
+        TypeError,
+        ["'before'", "'after'", "only at run time"],
+    ),
+    "valid per example": (
+        lambda: fn.fold(jnp.add, 0.0, X, valid=jnp.array([1, 2])),
+        TypeError,
+        ["`valid`", "(2,)", "jax.vmap"],
+    ),
+    "valid too large": (lambda: fn.fold(jnp.add, 0.0, X, valid=5), ValueError, ["4", "is 5"]),
+    "roll of no layer": (lambda: fn.roll([jnp.sin, 3]), TypeError, ["layers[1]"]),
+    "rolled index": (lambda: fn.roll([jnp.sin])[1], IndexError, ["Index 1"]),
     "remat": (lambda: fn.repeat(jnp.sin, X, 2, remat="all"), ValueError, ["'all'", "'nested'"]),
     "unroll": (lambda: fn.repeat(jnp.sin, X, 2, unroll=0), ValueError, ["`unroll`"]),
     "branch on a counter": (
@@ -151,6 +206,27 @@ MISTAKES = {
         lambda: jax.lax.scan(lambda x, layer: (layer(x), None), X, stack()),
         ValueError,
         ["layer.kernel", "stack.partition()"],
+    ),
+    "raw scan over a square stack": (
+        lambda: jax.lax.scan(lambda x, s: (s(x), None), X, fn.Stack(linear, 4, key=KEY)),
+        ValueError,
+        ["stack.partition()"],
+    ),
+    "list of layers as xs": (
+        lambda: fn.fold(lambda x, f: f(x), X, [linear()]),
+        TypeError,
+        ["Stack.of"],
+    ),
+    "a layer, not make": (
+        lambda: fn.Stack(linear(), 2, key=KEY),
+        TypeError,
+        ["a function from a key"],
+    ),
+    "list of states": (lambda: stack().thread(X, [X, X, X]), TypeError, ["Stack.of(states)"]),
+    "no pytree": (
+        lambda: fn.scan(lambda c, x: (c, [types.SimpleNamespace(x=x)]), None, X),
+        TypeError,
+        ["y[0]", "SimpleNamespace", "eqx.Module"],
     ),
     "stack index": (lambda: stack()[3], IndexError, ["Index 3", "3 layers", "-3 to 2"]),
     "stack index array": (lambda: stack()[jnp.int32(-4)], IndexError, ["Index -4"]),

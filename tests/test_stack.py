@@ -1,4 +1,6 @@
 import functools
+import subprocess
+import sys
 
 import equinox as eqx
 import jax
@@ -274,3 +276,33 @@ def test_an_ensemble_of_stacks():
 def test_a_traced_index_exports():
     exported = jax.export.export(jax.jit(lambda i: scales(2, 3, 4)[i](1.0)))(jnp.int32(0))
     assert exported.call(jnp.int32(1)) == 3
+
+
+def test_floats_that_map_computes_stay_python_floats():
+    stack = fn.Stack.of(Scale(jnp.float32(1), factor) for factor in (1.0, 2.0))
+    doubled, values = stack.map(lambda layer: (Scale(layer.w, 2 * layer.factor), layer(3.0)))
+    assert [repr(layer.factor) for layer in doubled] == ["2.0", "4.0"] and values.tolist() == [3, 6]
+    with pytest.raises(TypeError, match=r"`\.factor`.*stack\.map"):
+        fn.scan(lambda _, layer: (None, Scale(layer.w, 2 * layer.factor)), None, stack)
+
+
+def test_a_list_as_xs_has_one_entry_per_layer():
+    rows = [jnp.array([1.0, 2.0]), jnp.array([3.0, 4.0])]
+    assert fn.Stack(lambda key, w: Scale(w), 2, xs=rows, key=KEY)[1].w.tolist() == [3, 4]
+
+
+def test_make_may_take_its_key_by_keyword():
+    make = functools.partial(fn.nn.Linear, WIDTH, WIDTH)
+    assert_close(fn.Stack(make, 5, key=KEY), [linear(key) for key in KEYS])
+
+
+def test_a_bad_traced_index_into_layers_without_arrays_raises():
+    program = """
+import jax, jax.numpy as jnp, funcnets as fn
+run = jax.jit(lambda i: fn.Stack.of([jnp.sin, jnp.sin])[i](1.0))
+print(run(1))
+jax.block_until_ready(run(7))
+"""
+    # In its own process, since JAX reports a failed callback again at exit.
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode and "0.84" in done.stdout and "Index 7 is out of range" in done.stderr

@@ -129,6 +129,11 @@ def test_a_trainer_made_under_jit_counts_its_steps():
     assert jax.jit(trained)(0.0) == -3
 
 
+def test_an_optimiser_that_searches_along_a_line():
+    trainer = fn.Trainer(jnp.zeros(2), optax.lbfgs(), lambda w: ((w - 3) ** 2).sum())
+    assert_close(trainer.step()[0].step()[0].model, jnp.array([3.0, 3.0]))
+
+
 def test_complex_parameters_descend():
     trainer = fn.Trainer(jnp.complex64(1 + 2j), optax.sgd(0.25), lambda z: jnp.abs(z) ** 2)
     assert_close(trainer.step()[0].model, jnp.complex64(0.5 + 1j))

@@ -2,5 +2,6 @@
 
 from ._bank import Bank, bank_id, banks_in
 from ._names import Id, make_id
+from ._roll import Rolled, roll
 
-__all__ = ["Bank", "Id", "bank_id", "banks_in", "make_id"]
+__all__ = ["Bank", "Id", "Rolled", "bank_id", "banks_in", "make_id", "roll"]

@@ -7,8 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
 
-from ..loops import Editor, Stack, call_layer, check_key, from_stored, kind, vectorised
-from ..tree import check_index, fingerprint, is_traced, show_path, split, take
+from ..loops import (
+    Editor,
+    Stack,
+    call_layer,
+    check_key,
+    from_stored,
+    key_first,
+    kind,
+    take_layers,
+    vectorised,
+)
+from ..tree import check_index, fingerprint, is_traced, show_path, split
 from ._names import Directory, Id, check_names, code, make_id
 
 Entry = TypeVar("Entry")
@@ -40,12 +50,15 @@ class Bank(eqx.Module, Generic[Entry]):
     ):
         specs = {n: (s,) for n, s in names.items()} if isinstance(names, Mapping) else {}
         names = check_names(names)
+        # Stored by name, so that banks that differ only in order have the same leaves.
+        stored = sorted(names)
         if make is _given:
-            parts = [([name], [specs[name][0]]) for name in names]
+            parts = [([name], [specs[name][0]]) for name in stored]
         else:
             check_key(key, "`fn.Bank`")
             same_spec: dict[Hashable, list[str]] = {}
-            for name in names:
+            make = key_first(make)
+            for name in stored:
                 same_spec.setdefault(fingerprint(specs.get(name)), []).append(name)
             parts = [(ns, _build(make, ns, specs.get(ns[0], ()), key)) for ns in same_spec.values()]
         self._groups, self._directory = _group(names, parts)
@@ -94,14 +107,13 @@ class Bank(eqx.Module, Generic[Entry]):
         if jnp.ndim(rows) == 0:
             return call_layer(stack[rows], key, x, *args, **kwargs)
         _check_batch(x, jnp.shape(rows))
-        arrays, rebuild = stack.partition()
+        entries, rebuild = take_layers(stack, rows, self._name())
         examples, skeleton = split(x)
 
         def example(entry: list[Array], x: list[Array], i: Array) -> Any:
             own_key = None if key is None else jax.random.fold_in(key, i)
             return call_layer(rebuild(entry), own_key, skeleton.fill(x), *args, **kwargs)
 
-        entries = take(arrays, rows, len(stack), self._name())
         return eqx.filter_vmap(example)(entries, examples, jnp.arange(jnp.shape(rows)[0]))
 
     def __len__(self) -> int:
@@ -111,10 +123,18 @@ class Bank(eqx.Module, Generic[Entry]):
         return iter(self.names)
 
     def __contains__(self, name: object) -> bool:
+        if isinstance(name, Id):
+            return (int(name.high), int(name.low)) in self._directory.by_code  # pyright: ignore
         return name in self._directory.places
 
+    def keys(self) -> tuple[str, ...]:
+        return self.names
+
+    def values(self) -> Iterator[Entry]:
+        return (self[name] for name in self.names)
+
     def items(self) -> Iterator[tuple[str, Entry]]:
-        return ((name, self[name]) for name in self.names)
+        return zip(self.names, self.values(), strict=True)
 
     def _set(self, index: Index, entry: Entry) -> "Bank[Entry]":
         group, row = self._locate(index, single=True)
@@ -148,8 +168,8 @@ class Bank(eqx.Module, Generic[Entry]):
             names = directory.decode(index)
         else:
             index = check_index(index, len(self), self._name())
-            if is_traced(index):  # a stack would count a negative row from its end
-                return directory.one_group(self.names), jnp.where(index < 0, len(self), index)
+            if is_traced(index):
+                return directory.search_position(index)
             names = [self.names[i] for i in np.ravel(index)]
         rows = np.array([directory.place(name)[1] for name in names], np.int32).reshape(shape)
         return directory.one_group(names or self.names[:1]), rows
@@ -195,7 +215,6 @@ def _group(
     by_kind: dict[Hashable, list[tuple[list[str], Any]]] = {}
     for part in parts:
         by_kind.setdefault(kind(part[1][0]), []).append(part)
-    position = {name: i for i, name in enumerate(names)}
     stacks, group_of = [], {}
     for alike in by_kind.values():
         group_of |= {name: len(stacks) for part_names, _ in alike for name in part_names}
@@ -203,7 +222,7 @@ def _group(
             stacks.append(alike[0][1])
         else:
             entries = {n: e for part in alike for n, e in zip(*part, strict=True)}
-            stacks.append(Stack.of(entries[n] for n in sorted(entries, key=position.__getitem__)))
+            stacks.append(Stack.of(entries[n] for n in sorted(entries)))
     return tuple(stacks), Directory(names, tuple(group_of[name] for name in names))
 
 

@@ -37,6 +37,23 @@ class Id:
     def shape(self) -> tuple[int, ...]:
         return jnp.shape(self.high)
 
+    def __eq__(self, other: object) -> Any:
+        """Whether this stands for a name, or for the same as another id. Traced, if either is."""
+        if not isinstance(other, (str, Id)):
+            return NotImplemented
+        high, low = np.uint32(code(other)) if isinstance(other, str) else (other.high, other.low)  # pyright: ignore
+        return (self.high == high) & (self.low == low)
+
+    def __ne__(self, other: object) -> Any:
+        equal = self.__eq__(other)
+        return equal if equal is NotImplemented else ~equal
+
+    def __hash__(self) -> int:
+        raise TypeError(
+            "An id is data, and cannot be a dict's key. Keep per-name values in a bank, as "
+            "`fn.Bank.of({name: jnp.array(value)})`, and index that."
+        )
+
     def __len__(self) -> int:
         return len(self.high)  # pyright: ignore[reportArgumentType]
 
@@ -67,7 +84,7 @@ class Directory:
     @functools.cached_property
     def members(self) -> list[list[str]]:
         members: list[list[str]] = [[] for _ in set(self.groups)]
-        for name, group in zip(self.names, self.groups, strict=True):
+        for name, group in sorted(zip(self.names, self.groups, strict=True)):
             members[group].append(name)
         return members
 
@@ -114,6 +131,16 @@ class Directory:
         low_equal = jnp.expand_dims(id.low, -1) == np.broadcast_to(low, (*id.shape, len(low)))
         rows = jax.lax.broadcasted_iota(jnp.int32, low_equal.shape, len(id.shape))
         return group, jnp.where(high_equal & low_equal, rows, len(high)).min(axis=-1)
+
+    def search_position(self, position: Int[Array, "..."]) -> tuple[int, Int[Array, "..."]]:
+        """The group and row of a traced position. A bad one gets a row that is out of range."""
+        if len(self.members) > 1:
+            raise ValueError(
+                "A traced position does not tell its entry's shape, and this bank's entries differ "
+                "in shape. Pass `bank.id(name)` instead, or to a Trainer the name itself."
+            )
+        rows = jnp.array([self.places[name][1] for name in self.names]).at[position]
+        return 0, rows.get(mode="fill", fill_value=len(self.names), wrap_negative_indices=False)
 
     def one_group(self, names: Sequence[str]) -> int:
         examples = {self.places[name][0]: name for name in sorted(names, reverse=True)}

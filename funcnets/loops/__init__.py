@@ -1,29 +1,47 @@
 """The loop engine, the Stack that it reads and returns, and the loops built on it."""
 
-from ._stack import Editor, Stack, from_stored  # isort: skip  (first: it closes an import circle)
+from ._stack import Editor, Stack, collect, from_stored, take_layers  # isort: skip
 from ._build import initialise, vectorised
-from ._layers import kind
+from ._failure import Result
+from ._fixed_point import fixed_point
+from ._layers import hide, hide_flags, kind, reveal
+from ._options import Remat, check_options
 from ._program import compile_once, is_staging, trace
 from ._repeat import repeat
-from ._scan import fold, scan
-from ._signature import call_layer, check_key, key_argument
+from ._scan import check_pair, fold, scan
+from ._signature import call_layer, check_key, key_argument, key_first
+from ._solvers import Anderson
 from ._static import Static
+from ._while import while_loop
 
 __all__ = [
+    "Anderson",
     "Editor",
+    "Remat",
+    "Result",
     "Stack",
     "Static",
     "call_layer",
     "check_key",
+    "check_options",
+    "check_pair",
+    "collect",
     "compile_once",
+    "fixed_point",
     "fold",
     "from_stored",
+    "hide",
+    "hide_flags",
     "initialise",
     "is_staging",
     "key_argument",
+    "key_first",
     "kind",
     "repeat",
+    "reveal",
     "scan",
+    "take_layers",
     "trace",
     "vectorised",
+    "while_loop",
 ]

@@ -6,27 +6,29 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from ..tree import split
 from . import _layers, _xs
 from ._program import as_array, compile_once, trace
-from ._signature import check_key
+from ._signature import check_key, key_first
 from ._static import Static
 from ._threefry import run_with_fused_bits
 
 
 def layers(make: Callable[..., Any], n: int, xs: PyTree, key: Any) -> PyTree:
     """`[make(k, x) for k, x in zip(split(key, n), xs)]`, stored as a Stack stores them."""
-    if not callable(make):
+    if not callable(make) or (isinstance(make, eqx.Module) and _is_layer(make)):
         raise TypeError(
             "`fn.Stack(make, n, key=key)` takes a function from a key to a layer. "
             "To stack layers that exist already, use `fn.Stack.of(layers)`."
         )
+    make = key_first(make)
     check_key(key, "`fn.Stack`")
     if xs is None:
         return vectorised(make, lambda: [jax.random.split(key, n)])
-    if isinstance(xs, (list, tuple, range)) and not any(map(eqx.is_array, jax.tree.leaves(xs))):
+    if isinstance(xs, (list, range)) or (type(xs) is tuple and all(map(np.isscalar, xs))):
         xs = Static(xs)
     inputs = _xs.read(xs, n, "n")
     if inputs.statics:  # Python values cannot be batched
@@ -35,6 +37,12 @@ def layers(make: Callable[..., Any], n: int, xs: PyTree, key: Any) -> PyTree:
         return _layers.merge([make(keys[i], inputs.at(i, x)) for i, x in enumerate(slices)])
     make_from_slices = lambda key, *x: make(key, inputs.at(0, x))
     return vectorised(make_from_slices, lambda: [jax.random.split(key, n), *inputs.arrays])
+
+
+def _is_layer(make: eqx.Module) -> bool:
+    """Bound methods and Equinox's wrapped functions are modules too, but they have names."""
+    named = hasattr(make, "__name__") or isinstance(make, eqx.Partial)
+    return not named and any(map(eqx.is_array, jax.tree.leaves(make)))
 
 
 def vectorised(

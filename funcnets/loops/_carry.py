@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jaxtyping import Array, PyTree
 
-from ..tree import ArrayType, Skeleton, fingerprint, first_difference, show_path, split
+from ..tree import ArrayType, Skeleton, fingerprint, first_difference, is_traced, show_path, split
 
 NUMBERS = (bool, int, float, complex)
 
@@ -37,6 +37,10 @@ class CarryType:
         """By path, each array's type and each other leaf itself."""
         return dict(jax.tree.leaves_with_path(self.skeleton.fill(self.types)))
 
+    def names(self) -> tuple[str, ...]:
+        """The path of each array."""
+        return tuple(jax.tree_util.keystr(p) for p, x in self.leaves.items() if _is_array(x))
+
 
 def split_carry(carry: PyTree) -> tuple[list[Array], CarryType]:
     arrays, skeleton = split(carry)
@@ -50,7 +54,9 @@ def keep_arrays(before: CarryType, carry: PyTree) -> PyTree:
     return _to_arrays(carry, {path for path, x in before.leaves.items() if _is_array(x)})
 
 
-def promote_numbers(init: PyTree, before: CarryType, after: CarryType) -> PyTree | None:
+def promote_numbers(
+    init: PyTree, before: CarryType, after: CarryType, flags: bool
+) -> PyTree | None:
     """`init` with arrays for the Python numbers that a step changes. None if there are none.
 
     Numbers that no step changes stay Python values: they may be sizes, rates or flags.
@@ -61,8 +67,8 @@ def promote_numbers(init: PyTree, before: CarryType, after: CarryType) -> PyTree
     for path, old in jax.tree.leaves_with_path(init):
         if type(old) in NUMBERS and type(before.leaves.get(path)) in NUMBERS:
             new = after.leaves.get(path)
-            # A flag that turns into another Python flag stays one, so that the body can branch.
-            counts = type(new) in (int, float, complex)
+            # Unless `flags`, a bool that turns into another stays one, so that the body can branch.
+            counts = type(new) in NUMBERS and (flags or type(new) is not bool)
             if _is_array(new) or (counts and repr(new) != repr(before.leaves[path])):
                 changed.add(path)
     return _to_arrays(init, changed) if changed else None
@@ -109,7 +115,40 @@ def never_settles(before: CarryType, after: CarryType) -> TypeError:
                 f"and comes out as {new!r}, and keeps changing. Hold it as an array, or pass its "
                 "value for each step in `xs` as a `fn.Static`."
             )
-    raise AssertionError("unequal carry types have an unequal leaf")
+    return TypeError(
+        "A step changes an object of the carry in place. Return a new value instead, and keep it "
+        "in a pytree, such as an `eqx.Module`."
+    )
+
+
+def check_optional(before: CarryType, after: CarryType) -> None:
+    """A step that may not run leaves one carry or the other, so their Python values must agree."""
+    check_shapes(before, after)
+    for path, old in before.leaves.items():
+        new = after.leaves[path]
+        if not (_is_array(old) and _is_array(new)) and fingerprint(old) != fingerprint(new):
+            raise TypeError(
+                f"{show_path('carry', path)} goes into a step as {old!r} and comes out as {new!r}, "
+                "but whether that step runs is known only at run time. Hold it as an array."
+            )
+
+
+def check_pytree(tree: PyTree, name: str) -> None:
+    """An array inside an object that is no pytree would escape from the trace."""
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if not eqx.is_array(leaf) and is_traced(*getattr(leaf, "__dict__", {}).values()):
+            raise TypeError(
+                f"{show_path(name, path)} is a {type(leaf).__name__}, which holds arrays but is no "
+                "pytree. Make it an `eqx.Module` or a NamedTuple."
+            )
+
+
+def convert(array: Array, like: Any) -> Array:
+    """A carry's array as the type that a step, had it run, would have given it."""
+    kind = jax.typeof(array)
+    if kind.dtype != like.dtype or (kind.weak_type and not like.weak_type):
+        array = jnp.asarray(array).astype(like.dtype)
+    return array if kind.shape == like.shape else jnp.broadcast_to(array, like.shape)
 
 
 def _at(carry: CarryType, path: tuple[Any, ...]) -> Any:

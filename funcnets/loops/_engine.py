@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray, PyTree
 
 from ..tree import fingerprint, first_difference, show_path
+from . import _padding
 from ._execute import Layout, Piece, execute
+from ._failure import as_steps, spoil_outside
 from ._options import Remat, check_options
 from ._plan import plan
 from ._program import as_array, compile_once
@@ -36,12 +38,16 @@ def run(
     remat: Remat = False,
     unroll: int = 1,
     detached_steps: int = 0,
+    valid: Any = None,
 ) -> tuple[PyTree, PyTree]:
     """Returns the last carry, and the steps' outputs with a leading axis on every array."""
     check_options(remat, unroll)
     if inputs.blank and inputs.length == 0:
         return init, None
-    carry, runs = trace_runs(body, init, inputs, reverse)
+    padded = valid is not None
+    if padded:
+        valid, remat = as_steps(valid, "valid", inputs.length), remat or _padding.DEFAULT_REMAT
+    carry, runs = trace_runs(body, init, inputs, reverse, optional=padded)
     number = {step: i for i, step in enumerate(dict(runs))}
     steps, last = list(number), runs[-1][0]
     if inputs.length == 0:
@@ -50,7 +56,7 @@ def run(
     dtypes = _output_dtypes(steps)
     # An output that is just the step's input, like most of an updated layer, needs no copy.
     forwards = [
-        sources[0] if len(set(sources)) == 1 else None
+        sources[0] if len(set(sources)) == 1 and not padded else None
         for sources in zip(*(step.forwards for step in steps), strict=True)
     ]
     pieces = [Piece.of(s, number) for s in plan(runs, remat == "nested", detached_steps)]
@@ -58,9 +64,11 @@ def run(
     layout = Layout(tuple(pieces), tuple(outputs), bool(reverse), unroll)
 
     programs = [step.program for step in steps]
-    args = [step.consts for step in steps], carry, inputs.arrays
+    args = [step.consts for step in steps], carry, inputs.arrays, valid
     loop = functools.partial(execute, programs, layout, remat)
     carry, ys = compile_once(loop, programs, (layout, fingerprint((remat, unroll))), args)(*args)
+    if padded:
+        carry, ys = spoil_outside((carry, ys), valid, "valid", inputs.length)
 
     computed = iter(ys)
     ys = [next(computed) if k is None else as_array(inputs.arrays[k]) for k in forwards]

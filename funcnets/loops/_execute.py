@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,11 +11,12 @@ from jax import lax
 from jax.interpreters.ad import zeros_like_aval
 from jaxtyping import Array
 
+from ._carry import convert
+from ._op import Arrays, detach
 from ._options import Remat
+from ._padding import when
 from ._plan import Segment
 from ._program import Program
-
-Arrays = list[Array]
 
 
 class Branch(NamedTuple):
@@ -59,6 +59,7 @@ def execute(
     consts: list[Arrays],
     carry: Arrays,
     xs: Arrays,
+    valid: Array | None,
 ) -> tuple[Arrays, Arrays]:
     length = sum(piece.length for piece in layout.pieces)
     done, collected = 0, []
@@ -69,15 +70,11 @@ def execute(
         if piece.detached:
             args = jax.tree.map(detach, args)
         carry, ys = _run_piece(
-            programs, layout, False if piece.detached else remat, piece, start, *args
+            programs, layout, False if piece.detached else remat, piece, start, *args, valid
         )
         collected.append(ys)
     in_order = collected[::-1] if layout.reverse else collected
     return carry, [jnp.concatenate(ys) for ys in zip(*in_order, strict=True)]
-
-
-def detach(x: Array) -> Array:
-    return lax.stop_gradient(x) if eqx.is_inexact_array(x) else x
 
 
 def _run_piece(
@@ -89,16 +86,24 @@ def _run_piece(
     consts: list[Arrays],
     carry: Arrays,
     xs: Arrays,
+    valid: Array | None,
 ) -> tuple[Arrays, Arrays]:
     def call(branch: Branch, carry: Arrays, x: Arrays, i: Array) -> tuple[Arrays, Arrays]:
-        out = programs[branch.program](*consts[branch.program], *carry, *x, i)
+        program, args = programs[branch.program], [*consts[branch.program], *carry, *x, i]
         n = len(piece.slots[branch.writes])
+        if valid is None:
+            out = program(*args)
+        else:
+            skipped = map(convert, carry, program.out_types)
+            out = when(
+                i < valid, program, args, [*skipped, *map(zeros_like_aval, program.out_types[n:])]
+            )
         cast = lambda y, dtype: y if dtype is None else jnp.asarray(y, dtype)
         return out[:n], [cast(out[n + k], dtype) for k, dtype in layout.outputs]
 
     first = np.int32(start + piece.length - 1 if layout.reverse else start)
     if piece.length == 1:
-        step = _checkpoint(functools.partial(call, piece.branches[0]), remat, in_loop=False)
+        step = checkpoint(functools.partial(call, piece.branches[0]), remat, in_loop=False)
         carry, y = step(carry, [x[0] for x in xs], first)
         return carry, [jnp.expand_dims(array, 0) for array in y]
 
@@ -111,14 +116,14 @@ def _run_piece(
     in_loop = layout.unroll == 1 and layout.unroll is not True
     if piece.order is None:
         order = None
-        only = _checkpoint(branches[0], remat, in_loop)
+        only = checkpoint(branches[0], remat, in_loop)
         choose = lambda _, *args: only(*args)
     else:
         # A switch stores residuals for every branch. Recomputing stores the carry alone: the outer
         # checkpoint drops them from the loop, and the inner ones from the step that is recomputed.
         order = np.array(piece.order[::-1] if layout.reverse else piece.order, np.int32)
-        branches = [_checkpoint(branch, True, in_loop) for branch in branches]
-        choose = _checkpoint(lambda k, *args: lax.switch(k, branches, *args), True, in_loop)
+        branches = [checkpoint(branch, True, in_loop) for branch in branches]
+        choose = checkpoint(lambda k, *args: lax.switch(k, branches, *args), True, in_loop)
 
     def body(state: tuple[Array, list[Arrays]], inputs: tuple[Array | None, Arrays]) -> Any:
         (i, slots), (k, x) = state, inputs
@@ -137,11 +142,11 @@ def _scan(body: Callable[..., Any], state: Any, xs: Any, piece: Piece, layout: L
     blocks = piece.length // piece.block
     inner = lambda state, xs: scan(body, state, xs, piece.block, unroll=layout.unroll)
     xs = jax.tree.map(lambda x: x.reshape(blocks, piece.block, *x.shape[1:]), xs)
-    state, ys = scan(_checkpoint(inner, True, in_loop=True), state, xs, blocks)
+    state, ys = scan(checkpoint(inner, True, in_loop=True), state, xs, blocks)
     return state, [y.reshape(piece.length, *y.shape[2:]) for y in ys]
 
 
-def _checkpoint(f: Callable[..., Any], remat: Remat, in_loop: bool) -> Callable[..., Any]:
+def checkpoint(f: Callable[..., Any], remat: Remat, in_loop: bool) -> Callable[..., Any]:
     if remat is False:
         return f
     # A loop's boundary already keeps XLA from merging the recomputation with the first pass.

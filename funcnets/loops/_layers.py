@@ -33,6 +33,34 @@ class PerLayer:
         return weak.at[:].set(np.array(self.values, weak.dtype))
 
 
+@dataclasses.dataclass(frozen=True)
+class Ranks:
+    """The arrays' ranks when a stack was made. They show if a transform has sliced it since."""
+
+    values: tuple[int, ...] = dataclasses.field(compare=False)
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+def ranks(layers: PyTree) -> Ranks:
+    return Ranks(tuple(x.ndim for x in jax.tree.leaves(layers) if eqx.is_array(x)))
+
+
+def check_layer_axis(layers: PyTree, n: int, expected: Ranks) -> None:
+    now = ranks(layers).values
+    shifts = {a - b for a, b in zip(now, expected.values, strict=False)}
+    shifted = len(now) == len(expected.values) and len(shifts) == 1 and shifts != {0}
+    for path, x in jax.tree.leaves_with_path(layers):
+        if eqx.is_array(x) and (shifted or x.shape[:1] != (n,)):
+            raise ValueError(
+                f"In a stack of {n} layers, {show_path('layer', path)} has shape {x.shape}, which "
+                "is not one array per layer. Either a transform sliced the stack itself (use "
+                "`stack.partition()` or `stack.map`), or this is a batch of stacks (call it "
+                "inside `eqx.filter_vmap`)."
+            )
+
+
 def hide(layers: PyTree) -> PyTree:
     """Wraps the leaves that are not arrays, so that plain JAX transforms accept the stack."""
     return jax.tree.map(lambda x: x if eqx.is_array(x) else Fixed(x), layers)
@@ -100,6 +128,10 @@ def check_stackable(first: PyTree, other: PyTree, names: tuple[str, str]) -> Non
         fix = (
             "Each `eqx.nn.StateIndex` keys its own state, so merged layers would share statistics. "
             "Build them with `fn.Stack(make, n, key=key)` and run them with `stack.thread`."
+        )
+    if "PerLayer" in found.left + found.right:
+        fix = (
+            "Stacks inside a stack must agree on their Python floats. Keep them in a list instead."
         )
     raise ValueError(
         f"These layers cannot stack: {show_path('layer', found.path)} is {found.left} in "

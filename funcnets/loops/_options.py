@@ -21,8 +21,8 @@ def check_options(remat: Any, unroll: Any) -> None:
 def check_count(n: Any, name: str, lowest: int = 0) -> int:
     if is_traced(n):
         raise TypeError(
-            f"`{name}` is traced, but must be known when the loop compiles. Pass a Python int, "
-            "and keep it static: close over it, or use `eqx.filter_jit`."
+            f"`{name}` is traced, but must be known when the loop compiles. `jax.jit` and "
+            "`Trainer.step` trace their int arguments, so close over it instead."
         )
     if isinstance(n, bool) or not hasattr(n, "__index__"):
         raise TypeError(f"`{name}` must be an integer, but is {outline(n)!r}.")

@@ -21,6 +21,7 @@ from jaxtyping import Array
 from ..tree import fingerprint, is_traced
 
 MAX_COMPILED = 256
+_IMPLIED = ("weak_type", "op")  # an `Op` follows from the parameters beside it
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
 
@@ -34,8 +35,21 @@ class Program:
         return [as_array(x) for x in eval_jaxpr(self.jaxpr, [], *arrays)]
 
     @property
+    def in_types(self) -> tuple[Any, ...]:
+        return tuple(v.aval for v in self.jaxpr.invars)
+
+    @property
     def out_types(self) -> tuple[Any, ...]:
         return tuple(v.aval for v in self.jaxpr.outvars)
+
+    def reached(self, marked: Sequence[bool]) -> list[bool]:
+        """Which outputs may depend on the marked inputs."""
+        reached = {v for v, mark in zip(self.jaxpr.invars, marked, strict=True) if mark}
+        is_reached = lambda v: not isinstance(v, Literal) and v in reached
+        for eqn in self.jaxpr.eqns:
+            if any(map(is_reached, eqn.invars)):
+                reached.update(eqn.outvars)
+        return list(map(is_reached, self.jaxpr.outvars))
 
     @functools.cached_property
     def computation(self) -> Hashable:
@@ -44,7 +58,7 @@ class Program:
 
     def identity(self, differentiable: bool = False) -> Hashable:
         """Equal for programs that can stand in for each other."""
-        types = tuple(v.aval for v in self.jaxpr.invars), self.out_types
+        types = self.in_types, self.out_types
         return self.computation, types, self._derivative() if differentiable else None
 
     def _derivative(self) -> Hashable:
@@ -59,12 +73,12 @@ class Program:
             return inexact(vjp(out)), None
 
         try:
-            derivative, _, _ = trace(pullback, *(v.aval for v in self.jaxpr.invars))
+            derivative, consts, _ = trace(pullback, *self.in_types)
         except Exception:  # no reverse mode: that is for the user's own transform to report
             return object()
         computation, inner_rules = _read(derivative.jaxpr)
         # Rules that only the derivative calls would matter at second order.
-        return computation if inner_rules <= rules else object()
+        return (computation, fingerprint(consts)) if inner_rules <= rules else object()
 
 
 def trace(f: Callable[..., tuple[Any, Any]], *args: Any) -> tuple[Program, list[Array], Any]:
@@ -79,7 +93,9 @@ def trace(f: Callable[..., tuple[Any, Any]], *args: Any) -> tuple[Program, list[
     closed = jax.make_jaxpr(body)(*args)
     jaxpr = closed.jaxpr
     jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
-    return Program(jaxpr), list(closed.consts), extras[0]
+    # While its stand-in for a NumPy array lives, JAX reuses it, and misses changes made in place.
+    consts = [np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts]
+    return Program(jaxpr), consts, extras[0]
 
 
 def as_array(x: Any) -> Array:
@@ -160,7 +176,7 @@ def _read(jaxpr: Jaxpr) -> _Reading:
             parameters = tuple(
                 (key, fingerprint(value) if key == "policy" else parameter(value))
                 for key, value in eqn.params.items()
-                if key != "weak_type"
+                if key not in _IMPLIED
             )
         names.update((v, (len(lines), i)) for i, v in enumerate(eqn.outvars))
         lines.append((eqn.primitive, parameters, operands, eqn.ctx))

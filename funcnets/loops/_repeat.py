@@ -1,10 +1,14 @@
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from jaxtyping import PRNGKeyArray
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
-from . import _engine, _xs
+from ..tree import fingerprint, is_traced
+from . import _dynamic, _engine, _xs
+from ._failure import as_steps, spoil_outside
 from ._options import Remat, check_count, check_options
+from ._program import compile_once
 from ._signature import check_body
 
 Carry = TypeVar("Carry")
@@ -13,8 +17,9 @@ Carry = TypeVar("Carry")
 def repeat(
     f: Callable[..., Carry],
     init: Carry,
-    n: int,
+    n: Int[ArrayLike, ""],
     *,
+    max_steps: int | None = None,
     grad_steps: int | None = None,
     key: PRNGKeyArray | None = None,
     reverse: bool = False,
@@ -30,18 +35,24 @@ def repeat(
                 carry = jax.lax.stop_gradient(carry)
         return carry
 
-    The steps before the last `grad_steps` store nothing. Other options are as in `fn.scan`.
+    The steps before the last `grad_steps` store nothing. Given `max_steps`, `n` may be traced,
+    and one compilation serves every `n` up to it. Other options are as in `fn.scan`.
 
     >>> fn.repeat(lambda x: 2 * x, jnp.ones(2), 10).tolist()
     [1024.0, 1024.0]
     """
     check_body(f, key, "`fn.repeat`", positional=1)
     check_options(remat, unroll)
+    if grad_steps is not None:
+        grad_steps = check_count(grad_steps, "grad_steps")
+    keyed = _engine.with_keys(f, key)
+    if max_steps is not None or is_traced(n):
+        cap = _dynamic.check_cap(max_steps, "`fn.repeat` with a traced `n`")
+        return _repeat_up_to(keyed, init, as_steps(n, "n", cap), cap, grad_steps, reverse, remat)
     n = check_count(n, "n")
-    detached = 0 if grad_steps is None else max(n - check_count(grad_steps, "grad_steps"), 0)
+    detached = 0 if grad_steps is None else max(n - grad_steps, 0)
     if n == 0:
         return init
-    keyed = _engine.with_keys(f, key)
     return _engine.run(
         lambda carry, _, i: (keyed(carry, i), None),
         init,
@@ -51,3 +62,28 @@ def repeat(
         unroll=unroll,
         detached_steps=detached,
     )[0]
+
+
+def _repeat_up_to(
+    f: Callable[..., Carry],
+    init: Carry,
+    n: Any,
+    cap: int,
+    grad_steps: int | None,
+    reverse: bool,
+    remat: Remat,
+) -> Carry:
+    carry, steps = _dynamic.trace_stages(f, init)
+    programs = [step.program for step in steps]
+
+    def run(consts: list[list[Array]], carry: list[Array], n: Array) -> list[Array]:
+        options = {"grad_steps": grad_steps, "reverse": reverse, "remat": remat}
+        limit = jnp.minimum(n, cap)
+        return _dynamic.run_stages(
+            programs, consts, carry, cap, wants=jnp.array(True), limit=limit, **options
+        )[0]
+
+    args = [step.consts for step in steps], carry, n
+    settings = "repeat", cap, grad_steps, reverse, fingerprint(remat)
+    carry = compile_once(run, programs, settings, args)(*args)
+    return steps[-1].after.skeleton.fill(spoil_outside(carry, n, "n", cap))

@@ -3,7 +3,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import ArrayLike, Int, PRNGKeyArray, PyTree
 
 from ..tree import outline
 from . import _engine, _layers, _stack, _xs
@@ -19,6 +19,7 @@ def scan(
     xs: PyTree = None,
     *,
     length: int | None = None,
+    valid: Int[ArrayLike, ""] | None = None,
     key: PRNGKeyArray | None = None,
     reverse: bool = False,
     remat: Remat = False,
@@ -32,6 +33,8 @@ def scan(
         return carry, stack(ys)             # arrays by jnp.stack, modules as a Stack
 
     - `xs`: any pytree of arrays, Stacks and Statics. It may be None, given `length`.
+    - `valid`: how many steps, from the start of `xs`, are real. The rest leave the carry as it is,
+      and their `y` is zeros. It may be traced, and under `vmap` differ per example.
     - `remat`: what the gradient stores. `False`: everything. `True`: one carry per step.
       `"nested"`: about `2 * sqrt(n)` carries. A `jax.checkpoint` policy: what it says.
     - `unroll`: how many steps to put in each iteration of the compiled loop.
@@ -44,7 +47,9 @@ def scan(
     keyed = _engine.with_keys(f, key)
     body = lambda *args: check_pair(keyed(*args), "The body of `fn.scan`", "(carry, y)")
     inputs = _xs.read(xs, length)
-    carry, ys = _engine.run(body, init, inputs, reverse=reverse, remat=remat, unroll=unroll)
+    carry, ys = _engine.run(
+        body, init, inputs, valid=valid, reverse=reverse, remat=remat, unroll=unroll
+    )
 
     def as_stack(y: Any) -> Any:
         if not isinstance(y, eqx.Module):
@@ -61,6 +66,7 @@ def fold(
     xs: PyTree = None,
     *,
     length: int | None = None,
+    valid: Int[ArrayLike, ""] | None = None,
     key: PRNGKeyArray | None = None,
     reverse: bool = False,
     remat: Remat = False,
@@ -83,7 +89,9 @@ def fold(
         return init
     keyed = _engine.with_keys(f, key)
     body = lambda *args: (keyed(*args), None)
-    return _engine.run(body, init, inputs, reverse=reverse, remat=remat, unroll=unroll)[0]
+    return _engine.run(
+        body, init, inputs, valid=valid, reverse=reverse, remat=remat, unroll=unroll
+    )[0]
 
 
 class Threaded(NamedTuple):

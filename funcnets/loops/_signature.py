@@ -1,6 +1,8 @@
 """Who gets a random key."""
 
 import inspect
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -49,6 +51,13 @@ def check_body(f: Any, key: PRNGKeyArray | None, owner: str, positional: int) ->
             f"{owner} got `key=`, but {_name(f)} has no `key` parameter for it. "
             "Add one, as in `def f(..., key)`, or leave the key out."
         )
+
+
+def key_first(make: Callable[..., Any]) -> Callable[..., Any]:
+    """`make` as a function of `(key, *args)`, also where it takes `key` by keyword only."""
+    if all(_key_use(make, positional=sys.maxsize)):
+        return lambda key, *args: make(*args, key=key)
+    return make
 
 
 def _key_use(f: Any, positional: int) -> tuple[bool, bool]:

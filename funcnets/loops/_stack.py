@@ -6,7 +6,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
 
-from ..tree import check_index, converts, is_traced, show_path, split, take, unwrap
+from ..tree import (
+    check_index,
+    converts,
+    is_traced,
+    refuse_outside,
+    split,
+    take,
+    unwrap,
+    watch_outside,
+)
 from . import _layers
 from ._layers import PerLayer, Stored, reveal
 from ._options import Remat, check_count, check_options
@@ -30,6 +39,7 @@ class Stack(Stored, Generic[Layer]):
 
     _layers: PyTree
     _length: int = eqx.field(static=True)
+    _ranks: _layers.Ranks = eqx.field(static=True, repr=False)
     remat: Remat = eqx.field(static=True)
     unroll: int = eqx.field(static=True)
 
@@ -46,6 +56,7 @@ class Stack(Stored, Generic[Layer]):
         check_options(remat, unroll)
         self._length = check_count(n, "n")
         self._layers = make.layers if isinstance(make, _Built) else _build.layers(make, n, xs, key)
+        self._ranks = _layers.ranks(self._layers)
         self.remat = remat
         self.unroll = unroll
 
@@ -80,13 +91,9 @@ class Stack(Stored, Generic[Layer]):
 
         def step(x: PyTree, layer: Any, key: PRNGKeyArray | None = None) -> tuple[PyTree, Any]:
             out = call_layer(layer, key, x, *args, **kwargs)
-            x, layer = _scan.check_pair(out, "A layer in `stack.update`", "(output, layer)")
-            return x, _Built(layer)
+            return _scan.check_pair(out, "A layer in `stack.update`", "(output, layer)")
 
-        if not self._length:
-            return x, self
-        x, updated = self._scan(step, x, self, key)
-        return x, self._with(updated._layers.layers)
+        return collect(self, step, x, self, key) if self._length else (x, self)
 
     def thread(
         self, x: PyTree, state: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
@@ -106,6 +113,11 @@ class Stack(Stored, Generic[Layer]):
 
         if not self._length:
             return x, state
+        if isinstance(state, list) and len(state) == self._length:
+            raise TypeError(
+                "`state` is a list as long as the stack, but `thread` slices the arrays in it, not "
+                "the list. Pass `fn.Stack.of(states)` for one state per layer, or else a tuple."
+            )
         x, new = self._scan(step, x, _scan.Threaded(self, state), key)
         is_module = lambda node: isinstance(node, eqx.Module)
         given, returned = (jax.tree.structure(tree, is_module) for tree in (state, new))
@@ -125,7 +137,13 @@ class Stack(Stored, Generic[Layer]):
         def step(_: None, layer: Any, key: PRNGKeyArray | None = None) -> tuple[None, Any]:
             return None, call_layer(f, key, layer)
 
-        out = self._scan(step, None, self, key)[1]
+        if any(isinstance(x, PerLayer) for x in jax.tree.leaves(self._layers, _layers.is_slot)):
+            # Layer by layer, so that what `f` computes from Python floats is a Python float too.
+            keys = (None if key is None else jax.random.fold_in(key, i) for i in range(len(self)))
+            ys = [step(None, *pair)[1] for pair in zip(self, keys, strict=True)]
+            out = _layers.zip_leaves(_stack_outputs, ys, lambda y: isinstance(y, eqx.Module))
+        else:
+            out = self._scan(step, None, self, key)[1]
         return self._with(out._layers) if isinstance(out, Stack) else out
 
     def partition(self) -> tuple[list[Array], Callable[[list[Array]], Layer]]:
@@ -154,10 +172,8 @@ class Stack(Stored, Generic[Layer]):
 
             layers = jax.tree.map(cut, self._checked(), is_leaf=_layers.is_slot)
             return from_stored(layers, len(range(self._length)[index]), self.remat, self.unroll)
-        index = self._position(index)
-        per_layer = PerLayer.array if is_traced(index) else lambda floats: floats.values[index]
-        arrays, skeleton = split(reveal(self._checked(), per_layer))
-        return skeleton.fill(take(arrays, index, self._length, self._name()))
+        arrays, rebuild = take_layers(self, self._position(index), self._name())
+        return rebuild(arrays)
 
     @property
     def at(self) -> "Editor[Stack[Layer]]":
@@ -172,10 +188,7 @@ class Stack(Stored, Generic[Layer]):
         index = self._position(index)
         _layers.check_stackable(self[0], layer, ("the stack", "the new layer"))
         if is_traced(index):
-            outside = (index < 0) | (index >= self._length)
-            index = eqx.error_if(
-                index, outside, f"A traced index is out of range for {self._name()}."
-            )
+            index = refuse_outside(index, self._length, self._name())
 
         def put(old: Any, new: Any) -> Any:
             if isinstance(old, Stored):
@@ -195,9 +208,6 @@ class Stack(Stored, Generic[Layer]):
             return _layers.store_floats(floats)
 
         return self._with(_layers.zip_leaves(put, [self._layers, layer], _layers.is_slot))
-
-    def __repr__(self) -> str:
-        return eqx.tree_pformat(self)
 
     def _scan(self, step: Callable[..., Any], x: PyTree, xs: PyTree, key: Any) -> tuple[Any, Any]:
         if key is not None:
@@ -219,14 +229,7 @@ class Stack(Stored, Generic[Layer]):
         return reveal(self._checked(), PerLayer.array)
 
     def _checked(self) -> PyTree:
-        for path, x in jax.tree.leaves_with_path(self._layers):
-            if eqx.is_array(x) and x.shape[:1] != (self._length,):
-                raise ValueError(
-                    f"In {self._name()}, {show_path('layer', path)} has shape {x.shape}, which "
-                    f"does not start with {self._length}. Either a transform sliced the stack "
-                    "itself (use `stack.partition()` or `stack.map`), or this is a batch of stacks "
-                    "(call it inside `eqx.filter_vmap`)."
-                )
+        _layers.check_layer_axis(self._layers, self._length, self._ranks)
         return self._layers
 
 
@@ -238,6 +241,37 @@ class _Built(eqx.Module):
 
 def from_stored(layers: PyTree, n: int, remat: Remat = False, unroll: int = 1) -> Stack[Any]:
     return Stack(_Built(layers), n, remat=remat, unroll=unroll)  # pyright: ignore[reportArgumentType]
+
+
+def collect(
+    stack: Stack[Any], step: Callable[..., Any], x: PyTree, xs: PyTree, key: Any = None
+) -> tuple[PyTree, Stack[Any]]:
+    """Scans with a stack's options. The outputs, modules or not, come back as one Stack."""
+
+    def wrapped(x: PyTree, inputs: PyTree, **key: PRNGKeyArray) -> tuple[PyTree, _Built]:
+        x, y = step(x, inputs, **key)
+        return x, _Built(y)
+
+    x, ys = stack._scan(wrapped, x, xs, key)
+    return x, stack._with(ys._layers.layers)
+
+
+def take_layers(stack: Stack[Any], index: Any, what: str) -> tuple[list[Array], Callable[..., Any]]:
+    """Like `partition`, for the layers at a checked index or array of indices."""
+    layers = stack._checked()
+    if is_traced(index) and not jax.tree.leaves(layers):
+        watch_outside(index, len(stack), what)
+    known = not is_traced(index) and jnp.ndim(index) == 0
+    arrays, skeleton = split(
+        reveal(layers, (lambda x: x.values[index]) if known else PerLayer.array)
+    )
+    return take(arrays, index, len(stack), what), skeleton.fill
+
+
+def _stack_outputs(*ys: Any) -> Any:
+    if isinstance(ys[0], eqx.Module):
+        return Stack.of(ys)
+    return jnp.stack(ys) if eqx.is_array_like(ys[0]) else ys[0]
 
 
 Container = TypeVar("Container")

@@ -1,9 +1,11 @@
 """Traces a loop's body: once for each distinct static value and carry type that it meets."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.extend.core import mapped_aval
@@ -44,12 +46,15 @@ class Step:
         return self.y.fill(ArrayType(t.shape, dtype or t.dtype) for t in self.y_types)
 
 
+_COMPUTED = object()
 Run = tuple[Step, int]  # a step, and how many times in a row it runs
 
 
 def trace_step(body: Body, inputs: Inputs, position: int, before: CarryType) -> Step:
     def flat(carry: list[Array], x: list[Array], i: Array) -> tuple[list[Array], Any]:
         new, y = body(before.skeleton.fill(carry), inputs.at(position, x), i)
+        _carry.check_pytree(new, "carry")
+        _carry.check_pytree(y, "y")
         new, after = split_carry(_carry.keep_arrays(before, new))
         y, y_skeleton = split(_carry.stack_numbers(y))
         sources = {id(array): k for k, array in enumerate(x)}
@@ -67,44 +72,85 @@ def trace_step(body: Body, inputs: Inputs, position: int, before: CarryType) -> 
             "size, pass it in `xs` as `fn.Static(values)`."
         )
         raise
-    return Step(program, consts, before, *rest)
+    step = Step(program, consts, before, *rest)
+    if inputs.floats:
+        _check_floats_stay_floats(step, inputs)
+    return step
+
+
+def _check_floats_stay_floats(step: Step, inputs: Inputs) -> None:
+    """A setting computed from a stack's floats would come back as an array, and be trained."""
+    floats = [id(array) in inputs.floats for array in inputs.arrays]
+    marked = [False] * (len(step.consts) + len(step.before.types)) + floats + [False]
+    from_floats = step.program.reached(marked)[len(step.after.types) :]
+    from_arrays = step.program.reached([not mark for mark in marked])[len(step.after.types) :]
+    computed = [
+        t.weak_type and not t.shape and a and not b and source is None
+        for t, a, b, source in zip(
+            step.y_types, from_floats, from_arrays, step.forwards, strict=True
+        )
+    ]
+    y = step.y.fill(_COMPUTED if is_computed else None for is_computed in computed)
+    for module in jax.tree.leaves(y, is_leaf=lambda x: isinstance(x, eqx.Module)):
+        for path, leaf in jax.tree.leaves_with_path(module):
+            if path and leaf is _COMPUTED:
+                raise TypeError(
+                    f"The returned module's `{path[-1]}` is computed from a Python float that "
+                    "differs between the stack's layers, and would turn into a trained array. "
+                    "Change such a setting with `stack.map`, or hold it as an array from the start."
+                )
 
 
 def trace_runs(
-    body: Body, init: PyTree, inputs: Inputs, reverse: bool
+    body: Body, init: PyTree, inputs: Inputs, reverse: bool, optional: bool = False
 ) -> tuple[list[Array], list[Run]]:
-    """Follows the carry's type through the loop. Returns the first carry's arrays and the runs."""
-    traced: dict[tuple[int, CarryType], Step] = {}
+    """Follows the carry's type through the loop. Returns the first carry's arrays and the runs.
 
-    def step_for(position: int, before: CarryType) -> Step:
-        if (position, before) not in traced:
-            traced[position, before] = trace_step(body, inputs, position, before)
-        return traced[position, before]
+    With `optional`, it is known only at run time whether a step runs.
+    """
+    step_for = functools.cache(functools.partial(trace_step, body, inputs))
+    while True:
+        try:
+            return _follow(step_for, init, inputs, reverse, optional)
+        except _BetterStart as better:
+            (init,) = better.args
 
-    def follow(init: PyTree) -> tuple[list[Array], list[Run]]:
-        carry, now = split_carry(init)
-        runs: list[Run] = []
-        for position, count in inputs.runs(reverse):
-            if count == 0:  # traced only for the shape of its output
-                return carry, [(step_for(position, now), 0)]
-            while count:
-                step = step_for(position, now)
-                if step.after == now:
-                    runs.append((step, count))
-                    break
-                if (promoted := _carry.promote_numbers(init, now, step.after)) is not None:
-                    return follow(promoted)
-                if not inputs.statics and inputs.length > 1:
-                    _check_settling(step, [earlier.before for earlier, _ in runs])
-                if not runs and count > 1 and _only_weak_types_change(step):
-                    settled = step_for(position, step.after)
-                    if settled.program.computation == step.program.computation:
-                        return follow(now.skeleton.fill(map(_like, carry, step.after.types)))
-                runs.append((step, 1))
-                now, count = step.after, count - 1
-        return carry, runs
 
-    return follow(init)
+class _BetterStart(Exception):
+    """Holds an `init` that means the same and needs fewer distinct steps."""
+
+
+def _follow(
+    step_for: Callable[[int, CarryType], Step],
+    init: PyTree,
+    inputs: Inputs,
+    reverse: bool,
+    optional: bool,
+) -> tuple[list[Array], list[Run]]:
+    carry, now = split_carry(init)
+    runs: list[Run] = []
+    for position, count in inputs.runs(reverse):
+        if count == 0:  # traced only for the shape of its output
+            return carry, [(step_for(position, now), 0)]
+        while count:
+            step = step_for(position, now)
+            if step.after == now:
+                runs.append((step, count))
+                break
+            if (promoted := _carry.promote_numbers(init, now, step.after, optional)) is not None:
+                raise _BetterStart(promoted)
+            if optional:
+                _carry.check_optional(now, step.after)
+            if not inputs.statics and inputs.length > 1:
+                _check_settling(step, [earlier.before for earlier, _ in runs])
+            if not runs and count > 1 and _only_weak_types_change(step):
+                settled = step_for(position, step.after)
+                if settled.program.computation == step.program.computation:
+                    strong = map(_carry.convert, carry, step.after.types)
+                    raise _BetterStart(now.skeleton.fill(strong))
+            runs.append((step, 1))
+            now, count = step.after, count - 1
+    return carry, runs
 
 
 def _check_settling(step: Step, earlier: list[CarryType]) -> None:
@@ -121,7 +167,3 @@ def _only_weak_types_change(step: Step) -> bool:
         old in (new, new.update(weak_type=True))
         for old, new in zip(before.types, after.types, strict=True)
     )
-
-
-def _like(array: Array, new: Any) -> Array:
-    return array if new.weak_type or not jax.typeof(array).weak_type else array.astype(new.dtype)

@@ -52,6 +52,12 @@ def read(xs: PyTree, length: int | None, length_name: str = "length") -> Inputs:
     floats: dict[int, PerLayer] = {}
     blank = False
 
+    if isinstance(xs, list) and xs and all(callable(x) and not isinstance(x, Stored) for x in xs):
+        raise TypeError(
+            "`xs` is a list of layers, but a loop slices the arrays in `xs`, not the list. "
+            "Pass `fn.Stack.of(layers)`, or `fn.Static(layers)` if they cannot stack."
+        )
+
     def as_array(per_layer: PerLayer) -> Array:
         array = per_layer.array()
         floats[id(array)] = per_layer

@@ -50,8 +50,8 @@ class Dropout(eqx.Module):
         if key is None:
             raise TypeError(
                 f"Dropout({self.rate}) needs a random key while training, but got none. Pass "
-                "`key=` to it and to each stack, loop or Trainer around it. To evaluate, turn it off "
-                "with `model = eqx.nn.inference_mode(model)`."
+                "`key=` to it and to each stack, loop or Trainer around it. To evaluate, turn "
+                "it off with `model = eqx.nn.inference_mode(model)`."
             )
         shape = list(x.shape)
         for axis in self.broadcast_dims:
@@ -60,4 +60,5 @@ class Dropout(eqx.Module):
         mask = jax.random.bernoulli(key, keep, shape)
         # At rate 1 nothing is kept, and dividing by zero would put NaN in the gradient.
         divisor = jnp.where(keep > 0, keep, 1.0).astype(jnp.result_type(x, 1.0))
-        return jnp.where(mask, x / divisor, 0)
+        dropped = jnp.asarray(0 * keep, divisor.dtype)  # NaN if the rate is, as after a bad index
+        return jnp.where(mask, x / divisor, dropped)

@@ -57,7 +57,10 @@ def update(
     (value, metrics), gradients = jax.value_and_grad(objective, has_aux=True)(parameters)
     # JAX's gradient of a complex parameter is the conjugate of the direction of steepest ascent.
     gradients = jax.tree.map(jnp.conj, gradients)
-    updates, opt_state = optimiser.update(gradients, state.opt_state, parameters)
+    # Line searches and plateau schedules ask for these. Other optimisers ignore them.
+    extra = {"value": value, "grad": gradients, "value_fn": lambda p: objective(p)[0]}
+    optimiser = optax.with_extra_args_support(optimiser)
+    updates, opt_state = optimiser.update(gradients, state.opt_state, parameters, **extra)
     model = eqx.combine(optax.apply_updates(parameters, updates), rest)
     return State(model, opt_state, state.steps + 1, state.key), {"loss": value, **metrics}
 

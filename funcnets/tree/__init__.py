@@ -2,7 +2,7 @@
 
 from ._diff import ArrayType, Difference, first_difference, outline, show_path
 from ._fingerprint import fingerprint
-from ._index import check_index, is_traced, take
+from ._index import check_index, is_traced, refuse_outside, take, watch_outside
 from ._markers import Fixed, Frozen, converts, unwrap
 from ._split import Skeleton, split
 
@@ -18,8 +18,10 @@ __all__ = [
     "first_difference",
     "is_traced",
     "outline",
+    "refuse_outside",
     "show_path",
     "split",
     "take",
     "unwrap",
+    "watch_outside",
 ]

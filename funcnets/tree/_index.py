@@ -30,10 +30,8 @@ def check_index(
         if index.dtype.itemsize < 4:  # `size` itself may not fit
             index = index.astype(jnp.int32)
         return jnp.where(index < 0, index + size, index) if from_end else index
-    bad = (
-        np.atleast_1d(index)[np.atleast_1d((index < lowest) | (index >= size))] if size else [index]
-    )
-    if len(bad) and index.size:
+    bad = [index] if is_traced(index) else index[(index < lowest) | (index >= size)]
+    if len(bad):
         fix = f"Use an index from {lowest} to {size - 1}." if size else "It is empty."
         raise IndexError(f"Index {bad[0]} is out of range for {what}. {fix}")
     return index.astype(np.int32) % np.int32(size or 1)
@@ -45,9 +43,19 @@ def take(arrays: list[Array], index: Int[ArrayLike, "..."], size: int, what: str
     A traced index out of range gives NaN. Where some array cannot hold NaN, it raises instead.
     """
     if is_traced(index) and not all(map(eqx.is_inexact_array, arrays)):
-        outside = (index < 0) | (index >= size)  # pyright: ignore[reportOperatorIssue]
-        index = eqx.error_if(index, outside, f"A traced index is out of range for {what}.")
+        index = refuse_outside(index, size, what)
     return _gather(arrays, index)
+
+
+def refuse_outside(index: Any, size: int, what: str) -> Int[Array, "..."]:
+    """`index`, which raises at run time where it is used, if it is out of range."""
+    outside = (index < 0) | (index >= size)
+    return eqx.error_if(index, outside, f"A traced index is out of range for {what}.")
+
+
+def watch_outside(index: Any, size: int, what: str) -> None:
+    """Raises at run time for an index that no array depends on."""
+    jax.debug.callback(lambda i: check_index(i, size, what), index)
 
 
 @jax.jit

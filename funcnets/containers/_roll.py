@@ -1,0 +1,233 @@
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray, PyTree
+
+from ..loops import (
+    Remat,
+    Stack,
+    Static,
+    call_layer,
+    check_key,
+    check_options,
+    check_pair,
+    collect,
+    hide,
+    hide_flags,
+    reveal,
+)
+from ..tree import check_index, converts, fingerprint, is_traced, outline
+from ._periods import find_periods
+
+# (x, layer, the layer's state, key) -> (x, what to keep of this layer)
+Visit = Callable[[PyTree, Any, Any, PRNGKeyArray | None], tuple[PyTree, Any]]
+
+
+def roll(layers: Iterable[Any], *, remat: Remat = False, unroll: int = 1) -> "Rolled":
+    """Turns any list of layers and functions into one callable that equals:
+
+        for i, layer in enumerate(layers):
+            x = layer(x, *args, **kwargs)  # and key=fold_in(key, i), if the layer takes a key
+
+    Runs of like layers and repeating periods become stacks, and compile once each. Layers are
+    alike if they differ in the values of their arrays only. `remat` and `unroll` go to the stacks.
+
+    >>> linear = lambda i: fn.nn.Linear(4, 4, key=jax.random.key(i))
+    >>> print(fn.roll([linear(0), jnp.tanh, linear(1), jnp.tanh, linear(2), jnp.tanh, jnp.sum]))
+    7 layers rolled into 3:
+      0-5  3 x [Linear, tanh]
+      6    sum
+    """
+    check_options(remat, unroll)
+    layers = list(layers)
+    for i, layer in enumerate(layers):
+        if not callable(layer):
+            raise TypeError(f"`layers[{i}]` is {outline(layer)!r}, not a layer or a function.")
+    numbers: dict[Hashable, int] = {}
+    configurations = (fingerprint(jax.tree.flatten(outline(layer))) for layer in layers)
+    kinds = [numbers.setdefault(c, len(numbers)) for c in configurations]
+    return _rolled(layers, kinds, remat, unroll)
+
+
+@converts("_parts", hide_flags)
+class Rolled(eqx.Module):
+    """What `fn.roll` returns. It is called like a Stack, and indexed and iterated like the list.
+
+    >>> rolled = fn.roll([jnp.sin, jnp.sin, jnp.cos])
+    >>> len(rolled), rolled[-1] is jnp.cos, list(rolled) == [jnp.sin, jnp.sin, jnp.cos]
+    (3, True, True)
+    """
+
+    # A part is a layer on its own, a Stack of layers, or a Stack of Rolled periods.
+    _parts: tuple[Any, ...]
+    _spans: tuple[tuple[int, int], ...] = eqx.field(static=True)  # each part's period and repeats
+    remat: Remat = eqx.field(static=True)
+    unroll: int = eqx.field(static=True)
+
+    def __call__(
+        self, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
+    ) -> Any:
+        def visit(x: PyTree, layer: Any, _: Any, key: Any) -> tuple[PyTree, None]:
+            return call_layer(layer, key, x, *args, **kwargs), None
+
+        return self._walk(visit, x, None, key)[0]
+
+    def update(
+        self, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
+    ) -> tuple[Any, "Rolled"]:
+        """As `Stack.update`: each layer returns `(x, layer)`."""
+
+        def visit(x: PyTree, layer: Any, _: Any, key: Any) -> tuple[PyTree, Any]:
+            out = call_layer(layer, key, x, *args, **kwargs)
+            return check_pair(out, "A layer in `update`", "(output, layer)")
+
+        return self._walk(visit, x, None, key)
+
+    def thread(
+        self, x: PyTree, state: Any, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
+    ) -> tuple[Any, Any]:
+        """As `Stack.thread`: layer `i` takes `state[i]` and returns `(x, state[i])`.
+
+        `state` is a list, or what `map` returned, and comes back in the same form. A list is
+        stacked and unstacked in each call.
+        """
+
+        def visit(x: PyTree, layer: Any, part: Any, key: Any) -> tuple[PyTree, Any]:
+            out = call_layer(layer, key, x, part, *args, **kwargs)
+            return check_pair(out, "A layer in `thread`", "(output, state)")
+
+        if not isinstance(state, (list, tuple, Rolled)) or len(state) != len(self):
+            raise ValueError(
+                f"`state` must hold one entry for each of the {len(self)} layers, but is "
+                f"{outline(state)!r}. Pass a list, or make it with `rolled.map`."
+            )
+        if isinstance(state, Rolled) and state._spans == self._spans:
+            return self._walk(visit, x, state, key)
+        try:
+            layers, parts = self, self._arrange(list(state))
+        except ValueError:  # states of unlike shapes keep their layers apart
+            alone = lambda items: _rolled(items, range(len(items)), self.remat, self.unroll)
+            layers, parts = alone(list(self)), alone(list(state))
+        x, parts = layers._walk(visit, x, parts, key)
+        return x, parts if isinstance(state, Rolled) else type(state)(parts)
+
+    def map(self, f: Callable[..., Any], *, key: PRNGKeyArray | None = None) -> "Rolled":
+        """`[f(layer) for layer in rolled]`, rolled in the same way."""
+        visit = lambda _, layer, __, key: (None, call_layer(f, key, layer))
+        return self._walk(visit, None, None, key)[1]
+
+    def __len__(self) -> int:
+        return sum(period * repeats for period, repeats in self._spans)
+
+    def __iter__(self) -> Iterator[Any]:
+        for part, (period, repeats) in zip(self._parts, self._spans, strict=True):
+            if repeats == 1:
+                yield _reveal(part)
+            else:
+                yield from part if period == 1 else itertools.chain.from_iterable(part)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return roll(list(self)[index], remat=self.remat, unroll=self.unroll)
+        if is_traced(index):
+            raise TypeError("Rolled layers differ, so the index must be known. Use a `fn.Stack`.")
+        i = int(check_index(index, len(self), f"{len(self)} rolled layers", from_end=True))  # pyright: ignore
+        start, part, period, repeats = next(p for p in self._placed() if i < p[0] + p[2] * p[3])
+        if repeats == 1:
+            return _reveal(part)
+        return part[i - start] if period == 1 else part[(i - start) // period][(i - start) % period]
+
+    def __str__(self) -> str:
+        rows = [
+            (
+                f"{start}-{start + period * n - 1}" if n > 1 else str(start),
+                _describe(part, period, n),
+            )
+            for start, part, period, n in self._placed()
+        ]
+        width = max((len(where) for where, _ in rows), default=0)
+        lines = [f"  {where:{width}}  {what}" for where, what in rows]
+        return "\n".join([f"{len(self)} layers rolled into {self._distinct()}:", *lines])
+
+    def _distinct(self) -> int:
+        """How many layers there are to compile."""
+        return sum(part[0]._distinct() if p > 1 else 1 for _, part, p, _ in self._placed())
+
+    def _placed(self) -> Iterator[tuple[int, Any, int, int]]:
+        """Each part, with the index of its first layer, its period and its repeats."""
+        start = 0
+        for part, (period, repeats) in zip(self._parts, self._spans, strict=True):
+            yield start, part, period, repeats
+            start += period * repeats
+
+    def _walk(
+        self, visit: Visit, x: PyTree, state: "Rolled | None", key: Any, offset: Any = 0
+    ) -> tuple[PyTree, "Rolled"]:
+        if key is not None:
+            check_key(key, "`fn.roll`")
+
+        def step(period: int, x: PyTree, inputs: Any) -> tuple[PyTree, Any]:
+            item, own, i, _ = inputs
+            if period > 1:
+                return item._walk(visit, x, own, key, i)
+            return visit(x, item, own, None if key is None else jax.random.fold_in(key, i))
+
+        outputs = []
+        for k, (start, part, period, repeats) in enumerate(self._placed()):
+            own = None if state is None else state._parts[k]
+            if repeats == 1:
+                x, y = step(1, x, (_reveal(part), _reveal(own), offset + start, None))
+            else:
+                positions = offset + np.arange(start, start + period * repeats, period, np.int32)
+                # A Static lets the carry change shape, as it may in the list.
+                xs = part, own, positions, Static([None] * repeats)
+                x, y = collect(part, functools.partial(step, period), x, xs)
+            outputs.append(hide(y))
+        return x, Rolled(tuple(outputs), self._spans, self.remat, self.unroll)
+
+    def _arrange(self, items: Sequence[Any]) -> "Rolled":
+        """`items`, one per layer, rolled as the layers are."""
+        inner = lambda part: lambda items: part[0]._arrange(items)
+        parts = [
+            _part(items[start : start + period * n], period, inner(part), self.remat, self.unroll)
+            for start, part, period, n in self._placed()
+        ]
+        return Rolled(tuple(parts), self._spans, self.remat, self.unroll)
+
+
+def _rolled(layers: Sequence[Any], kinds: Sequence[int], remat: Remat, unroll: int) -> Rolled:
+    spans, parts, start = find_periods(kinds), [], 0
+    for period, repeats in spans:
+        own = kinds[start : start + period]
+        inner = functools.partial(_rolled, kinds=own, remat=remat, unroll=unroll)
+        parts.append(_part(layers[start : start + period * repeats], period, inner, remat, unroll))
+        start += period * repeats
+    return Rolled(tuple(parts), tuple(spans), remat, unroll)
+
+
+def _part(
+    items: Sequence[Any], period: int, inner: Callable[..., Rolled], remat: Remat, unroll: int
+) -> Any:
+    if len(items) == 1:
+        return hide(items[0])
+    if period > 1:
+        items = [inner(items[i : i + period]) for i in range(0, len(items), period)]
+    return Stack.of(items, remat=remat, unroll=unroll)
+
+
+def _reveal(part: Any) -> Any:
+    return reveal(part, lambda floats: floats)
+
+
+def _describe(part: Any, period: int, repeats: int) -> str:
+    layer = _reveal(part) if repeats == 1 else part[0]
+    if period > 1:
+        name = f"[{', '.join(_describe(*placed[1:]) for placed in layer._placed())}]"
+    else:
+        name = getattr(layer, "__name__", type(layer).__name__)
+    return name if repeats == 1 else f"{repeats} x {name}"

@@ -1,0 +1,155 @@
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from ..tree import fingerprint, is_traced
+from . import _dynamic
+from ._carry import convert
+from ._failure import Report, Result, nan_if, raise_if
+from ._op import Arrays, Op, Sparse, detach, jvp_of, replace, scatter, select, where
+from ._program import Program, compile_once
+from ._signature import check_body
+from ._solvers import Anderson, Solver, largest
+
+State = TypeVar("State")
+
+
+def fixed_point(
+    f: Callable[[State], State],
+    init: State,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_steps: int = 1000,
+    solver: Any = None,
+    throw: bool = True,
+) -> Result[State]:
+    """Finds `z = f(z)`. With the default `solver`, plain iteration, the value equals:
+
+        z = init
+        for steps in range(1, max_steps + 1):
+            z, last = f(z), z
+            if max(abs(z - last)) <= atol + rtol * max(abs(z)):  # in every leaf
+                return Result(z, steps, converged=True)
+
+    Derivatives are those of the exact fixed point, found by a second solve in constant memory.
+    `solver` may be a `fn.Anderson` or an Optimistix solver. The default tolerances suit each
+    leaf's dtype. A solve that fails raises. With `throw=False`, `converged` is then false, and
+    derivatives are NaN.
+
+    >>> solve = lambda a: fn.fixed_point(lambda z: a * z + 1, 0.0).value
+    >>> round(solve(0.5).item(), 3), round(jax.grad(solve)(0.5).item(), 3)
+    (2.0, 4.0)
+    """
+    check_body(f, None, "`fn.fixed_point`", positional=1)
+    cap = _dynamic.check_cap(max_steps, "`fn.fixed_point`")
+    if not (solver is None or isinstance(solver, Anderson) or hasattr(solver, "terminate")):
+        raise TypeError(
+            f"`solver` must be None, `fn.Anderson()` or an Optimistix solver, but is {solver!r}."
+        )
+    method = Solver(solver, _tolerance(rtol, "rtol"), _tolerance(atol, "atol"), cap)
+    z, (*_, step) = _dynamic.trace_stages(lambda z, _: f(z), init)
+
+    problem = _Problem(step.program, len(step.consts), method, bool(throw))
+    solve = compile_once(problem.solve, [step.program], problem.settings, (step.consts, z))
+    out, failed, excess = solve(step.consts, z)
+    if throw:
+        out = raise_if(out, failed, Report(_did_not_converge, ("solve", cap)), out[-2], excess)
+    *z, steps, converged = out
+    return Result(step.after.skeleton.fill(z), steps, converged)
+
+
+class _Problem:
+    def __init__(self, f: Program, n_consts: int, solver: Solver, throw: bool):
+        self.f, self.n_consts, self.solver, self.throw = f, n_consts, solver, throw
+        self.settings = "fixed_point", n_consts, fingerprint(solver), throw
+        types = [*f.out_types, jax.typeof(np.int32(0)), jax.typeof(np.float32(0))]
+        self.op = Op(self._run, types, f.jaxpr, self.settings, jvp=self._jvp)
+
+    def solve(self, consts: Arrays, z: Arrays) -> tuple[Arrays, Array, Array]:
+        # Where the search starts does not move the answer.
+        *z, steps, excess = self.op(*consts, *map(detach, map(convert, z, self.f.out_types)))
+        return [*z, steps, excess <= 1], ~(excess <= 1), excess
+
+    def _apply(self, consts: Any, z: Arrays) -> Arrays:
+        return self.f(*consts, *z, np.int32(0))
+
+    def _run(self, *args: Array) -> Arrays:
+        f = functools.partial(self._apply, args[: self.n_consts])
+        z, steps, excess = self.solver.solve(f, list(args[self.n_consts :]))
+        return [*z, steps, excess]
+
+    def _jvp(self, primals: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
+        """The tangent `t` solves `t = J t + b`, where `b` is how the constants move `f(z)`."""
+        outs = self.op(*primals)
+        consts, (*z, _, excess) = primals[: self.n_consts], outs
+        found = excess <= 1
+        # A solve that diverged must not put NaN in the gradient of a loss that leaves it out.
+        z = [
+            where(found, x, detach(start))
+            for x, start in zip(z, primals[len(consts) :], strict=True)
+        ]
+        floats = list(map(eqx.is_inexact_array, z))
+        _, moved = jvp_of(lambda *consts: self._apply(consts, z))(consts, tangents[: len(consts)])
+        if all(t is None for t in moved):
+            return outs, [None] * len(outs)
+        pairs = select(list(zip(z, moved, strict=True)), floats)
+        # To transpose the solve, JAX wants all of `b` to depend on the tangents, its zeros too.
+        zero = next(t for t in moved if t is not None).ravel()[:0].sum().real
+        b = [jnp.full_like(x, zero) if t is None else t for x, t in pairs]
+        # Linearised once, so that each step of the solve is only a product.
+        f = lambda values: select(self._apply(consts, replace(z, floats, values)), floats)
+        jacobian = jax.linearize(f, select(z, floats))[1]
+        transposed = lambda u: jax.linear_transpose(jacobian, u)(u)[0]
+        t = jax.lax.custom_linear_solve(
+            lambda t: list(map(jnp.subtract, t, jacobian(t))),
+            b,
+            solve=lambda _, b: self._solve_linear(jacobian, b, found, False),
+            transpose_solve=lambda _, b: self._solve_linear(transposed, b, found, True),
+        )
+        return outs, [*scatter(floats, t), None, None]
+
+    def _solve_linear(
+        self, product: Callable[[Arrays], Arrays], b: Arrays, found: Array, adjoint: bool
+    ) -> Arrays:
+        # At unit size, `atol` cannot swallow a small gradient.
+        size = functools.reduce(jnp.maximum, map(largest, b))
+        scale = jnp.where(size > 0, size, 1)
+        b = [(x / scale).astype(x.dtype) for x in b]
+        t, steps, excess = self.solver.solve(lambda t: list(map(jnp.add, product(t), b)), b)
+        t = [jnp.where(size > 0, x * scale, 0).astype(x.dtype) for x in t]
+        failed = (size > 0) & ~(excess <= 1)
+        if self.throw:
+            report = Report(_did_not_converge, ("solve for the derivative", self.solver.max_steps))
+            return raise_if(t, failed, report, steps, excess)
+        used = size > 0 if adjoint else True
+        return [nan_if(failed | (used & ~found), x) for x in t]
+
+
+def _tolerance(value: Any, name: str) -> float | None:
+    if value is not None and (is_traced(value) or not value >= 0):
+        raise ValueError(f"`{name}` must be a Python number, 0 or more, but is {value}.")
+    return None if value is None else float(value)
+
+
+def _did_not_converge(what: str, cap: int, steps: int, excess: float) -> str:
+    if np.isnan(excess):
+        cause = (
+            f"it diverged or met NaN, at step {steps}. Check the inputs for NaN, and make `f` a "
+            "contraction (with smaller weights, say) or try `solver=fn.Anderson()`"
+        )
+    else:
+        cause = (
+            f"after {steps} of max_steps={cap} steps, the change per step is still {excess:.3g} "
+            "times the tolerance. Raise `max_steps`, loosen `rtol`, or try `solver=fn.Anderson()`"
+        )
+    return (
+        f"The {what} in `fn.fixed_point` did not converge: {cause}. With `throw=False`, you get "
+        "`result.converged` and NaN derivatives instead of this error."
+    )

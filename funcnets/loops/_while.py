@@ -1,0 +1,110 @@
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray
+
+from ..tree import outline
+from . import _dynamic, _engine
+from ._carry import CarryType
+from ._failure import Report, Result, raise_if
+from ._op import Arrays, detach
+from ._program import Program, compile_once, trace
+from ._signature import check_body
+
+Carry = TypeVar("Carry")
+_LEAVES_SHOWN = 4
+
+
+def while_loop(
+    cond: Callable[[Carry], Bool[ArrayLike, ""]],
+    f: Callable[..., Carry],
+    init: Carry,
+    *,
+    max_steps: int | None = None,
+    key: PRNGKeyArray | None = None,
+    throw: bool = True,
+) -> Result[Carry]:
+    """Applies `f` while `cond` holds, differentiably. `max_steps` is required. It equals:
+
+        carry, steps = init, 0
+        while cond(carry) and steps < max_steps:
+            carry = f(carry)  # and key=jax.random.fold_in(key, steps), given a key
+            steps += 1
+        return Result(carry, steps, converged=not cond(carry))
+
+    If it did not converge, it raises, unless `throw=False`.
+
+    >>> grow = lambda w: fn.while_loop(lambda x: x < 100, lambda x: w * x, 1.0, max_steps=20).value
+    >>> grow(2.0).item(), jax.grad(grow)(2.0).item()
+    (128.0, 448.0)
+    """
+    check_body(f, key, "`fn.while_loop`", positional=1)
+    cap = _dynamic.check_cap(max_steps, "`fn.while_loop`")
+    carry, steps = _dynamic.trace_stages(_engine.with_keys(f, key), init)
+    conds = {t: _trace_cond(cond, t) for t in {steps[0].before, *(step.after for step in steps)}}
+    tests = [conds[steps[0].before], *(conds[step.after] for step in steps)]
+
+    programs = [step.program for step in steps], [program for program, _ in tests]
+    args = [step.consts for step in steps], [consts for _, consts in tests], carry
+    run = functools.partial(_run, *programs, cap)
+    loop = compile_once(run, [*programs[0], *programs[1]], ("while", cap), args)
+    out, unfinished, sizes = loop(*args)
+    if throw:
+        report = Report(_cap_was_hit, (cap, steps[-1].after.names()))
+        out = raise_if(out, unfinished, report, *sizes)
+    *carry, count, converged = out
+    return Result(steps[-1].after.skeleton.fill(carry), count, converged)
+
+
+def _trace_cond(cond: Callable[..., Any], carry: CarryType) -> tuple[Program, Arrays]:
+    def flat(*arrays: Array) -> tuple[Arrays, None]:
+        answer = cond(carry.skeleton.fill(arrays))
+        if (
+            not eqx.is_array_like(answer)
+            or jnp.ndim(answer)
+            or jnp.result_type(answer) != jnp.bool_
+        ):
+            raise TypeError(
+                f"`cond` must return one boolean, but returned {outline(answer)!r}. Return a "
+                "comparison, and reduce an array with `.any()` or `.all()`. To stop each example "
+                "on its own, put the loop under `jax.vmap`."
+            )
+        return [jnp.asarray(answer)], None
+
+    return trace(flat, *carry.types)[:2]
+
+
+def _run(
+    programs: Sequence[Program],
+    conds: Sequence[Program],
+    cap: int,
+    consts: list[Arrays],
+    cond_consts: list[Arrays],
+    carry: Arrays,
+) -> tuple[Arrays, Array, Arrays]:
+    test = lambda k, carry: conds[k](*map(detach, [*cond_consts[k], *carry]))[0]
+    decide = lambda stage, carry: test(stage + 1, carry)
+    carry, steps, wants = _dynamic.run_stages(
+        programs, consts, carry, cap, wants=test(0, carry), decide=decide
+    )
+    return [*carry, steps, ~wants], wants, [_size(detach(x)) for x in carry[:_LEAVES_SHOWN]]
+
+
+def _size(x: Array) -> Array:
+    if not jnp.issubdtype(x.dtype, jnp.number):
+        return jnp.float32(x.any() if x.dtype == bool else 0)
+    return jnp.abs(x).max(initial=0).astype(jnp.float32)
+
+
+def _cap_was_hit(cap: int, names: tuple[str, ...], *sizes: float) -> str:
+    shown = ", ".join(
+        f"{size:.6g} in `carry{name}`" for name, size in zip(names, sizes, strict=False)
+    )
+    return (
+        f"`fn.while_loop` hit its cap: `cond` still holds after max_steps={cap} steps. The largest "
+        f"magnitudes are then {shown or 'none'}. Raise `max_steps`, loosen `cond`, or pass "
+        "`throw=False` and read `result.converged`."
+    )
