@@ -5,24 +5,26 @@ import os
 
 import jax
 
-from . import residual, static, sweeps
+from . import fixed_point, remat, residual, roll, static, sweeps, while_loop
 
 GROUPS = {
     "cold": residual.cold_rows,
     "step": residual.step_rows,
     "sweeps": sweeps.rows,
     "static": static.rows,
+    "while": while_loop.rows,
+    "fixed": fixed_point.rows,
+    "roll": roll.rows,
+    "remat": remat.rows,
 }
 
 
-def show(timing):
+def show(timing, unit):
     if timing is None:
         return ""
-    scale, unit = next(
-        (s, u)
-        for s, u in ((1, "s"), (1e3, "ms"), (1e6, "µs"))
-        if timing.median * s >= 1 or s == 1e6
-    )
+    if unit == "B":
+        return f"{timing.median / 1e6:.3g} MB"
+    scale, unit = (1, "s") if timing.median >= 1 else (1e3, "ms")
     return f"{timing.median * scale:.3g} {unit} ±{timing.spread:.0%}"
 
 
@@ -30,8 +32,16 @@ def line(row):
     peers = dict(row.timings)
     ours, limit = peers.pop("funcnets"), peers.pop("limit", None)
     ratio = min(timing.median for timing in peers.values()) / ours.median
-    others = "; ".join(f"{name} {show(timing)}" for name, timing in peers.items())
-    return f"| {row.work} | {show(ours)} | {others} | {show(limit)} | {ratio:.3g}x | {row.target} |"
+    others = "; ".join(f"{name} {show(timing, row.unit)}" for name, timing in peers.items())
+    cells = (
+        row.work,
+        show(ours, row.unit),
+        others,
+        show(limit, row.unit),
+        f"{ratio:.3g}x",
+        row.target,
+    )
+    return f"| {' | '.join(cells)} |"
 
 
 def main():

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 
 class Timing(NamedTuple):
@@ -28,6 +29,7 @@ class Row(NamedTuple):
     work: str
     timings: dict[str, Timing]
     target: str
+    unit: str = "s"  # or "B", for memory
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -55,6 +57,20 @@ def warm(contenders: dict[str, Callable[[], object]], repeats: int) -> dict[str,
     return interleave({name: sampler(work) for name, work in contenders.items()}, repeats)
 
 
+def side_by_side(functions: dict[str, Callable], args, repeats: int, tolerance=1e-4):
+    """Times each function under `jax.jit`, having checked that all give the same result."""
+    functions = {name: jax.jit(f) for name, f in functions.items()}
+    expected = jax.tree.leaves(functions["funcnets"](*args))
+    for name, f in functions.items():
+        for a, b in zip(jax.tree.leaves(f(*args)), expected, strict=True):
+            np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * abs(b).max(), err_msg=name)
+    return warm({name: lambda f=f: f(*args) for name, f in functions.items()}, repeats)
+
+
+def normal(seed, *shape):
+    return jax.device_put(np.random.default_rng(seed).standard_normal(shape, np.float32))
+
+
 def in_fresh_process(function: Callable, *args):
     """`function(*args)` in a new interpreter that has no compilation cache."""
     code = (
@@ -64,3 +80,14 @@ def in_fresh_process(function: Callable, *args):
     env = {**os.environ, "JAX_ENABLE_COMPILATION_CACHE": "false"}
     out = subprocess.run([sys.executable, "-c", code], env=env, check=True, stdout=subprocess.PIPE)
     return json.loads(out.stdout.splitlines()[-1])
+
+
+def compile_row(work: str, function: Callable, names, repeats: int, target: str, *args) -> Row:
+    """`function(name, *args)` gives its seconds to compile, and a result that all must share."""
+    runs = [
+        {name: in_fresh_process(function, name, *args) for name in names} for _ in range(repeats)
+    ]
+    for _, result in runs[0].values():
+        expected = runs[0]["funcnets"][1]
+        np.testing.assert_allclose(result, expected, rtol=0, atol=1e-3 * np.abs(expected).max())
+    return Row(work, {name: Timing.of([run[name][0] for run in runs]) for name in names}, target)

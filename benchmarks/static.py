@@ -6,7 +6,7 @@ import numpy as np
 
 import funcnets as fn
 
-from .measure import Row, warm
+from .measure import Row, side_by_side
 
 STEPS = 10_000
 
@@ -26,7 +26,5 @@ def rows(repeats):
 
         shifts = fn.Static((order + 1).tolist())
         loops = {"funcnets": lambda x, s=shifts: fn.fold(step, x, s), "lax.switch": by_hand}
-        loops = {name: jax.jit(loop) for name, loop in loops.items()}
-        np.testing.assert_allclose(*(loop(x) for loop in loops.values()), rtol=1e-5)
-        timings = warm({name: lambda f=f: f(x) for name, f in loops.items()}, repeats)
+        timings = side_by_side(loops, [x], repeats)
         yield Row(f"10,000 static steps, {branches} branches", timings, "1x")

@@ -4,11 +4,10 @@ import itertools
 import time
 
 import jax
-import numpy as np
 
 import funcnets as fn
 
-from .measure import Row, Timing, in_fresh_process
+from .measure import compile_row, normal
 
 WIDTHS, BATCH, SWEEPS = (20, 10, 5, 2), 64, 1000
 
@@ -35,20 +34,12 @@ LOOPS = {
 
 
 def compile_and_run(name):
-    normal = lambda *shape: np.random.default_rng(shape).standard_normal(shape, np.float32)
-    weights = [0.1 * normal(b, a) for a, b in itertools.pairwise(WIDTHS)]
-    states = [normal(width, BATCH) for width in WIDTHS]
-    jax.block_until_ready(jax.random.key(0))  # as in the other cold rows, XLA itself has started
+    weights = [0.1 * normal(a, b, a) for a, b in itertools.pairwise(WIDTHS)]
+    states = [normal(0, width, BATCH) for width in WIDTHS]
     start = time.perf_counter()
     compiled = jax.jit(LOOPS[name]).lower(weights, states).compile()
     return time.perf_counter() - start, compiled(weights, states)[-1].tolist()
 
 
 def rows(repeats):
-    runs = [
-        {name: in_fresh_process(compile_and_run, name) for name in LOOPS} for _ in range(repeats)
-    ]
-    for _, result in runs[0].values():
-        np.testing.assert_allclose(result, runs[0]["Python loop"][1], rtol=1e-4, atol=1e-6)
-    timings = {name: Timing.of([run[name][0] for run in runs]) for name in LOOPS}
-    yield Row("compile 1,000 sweeps", timings, "100x")
+    yield compile_row("compile 1,000 sweeps", compile_and_run, LOOPS, repeats, "100x")

@@ -1,11 +1,13 @@
 """The examples run, and equal the Python loops that they replace."""
 
 import digits
+import equilibrium
 import generic_step
 import iterative_inference
 import jax
 import jax.numpy as jnp
 import per_dataset
+import predictive_coding
 import pytest
 import recycling
 import static_data
@@ -18,6 +20,13 @@ from .reference import KEY, assert_close, compilations, normal, python_fold
 @pytest.mark.slow
 def test_digits():
     assert digits.main() >= 0.95
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", [equilibrium, predictive_coding])
+def test_models_that_settle(example, tmp_path):
+    assert example.main(tmp_path / "plot.png") >= 0.93
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("sweeps", [1, 2, 3, 4, 5, 100])

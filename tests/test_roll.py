@@ -48,14 +48,17 @@ def patterns(letters, **limits):
     some.nestings,
 )
 def test_a_rolled_list_equals_the_list(pattern, options, nesting):
-    layers = build(pattern)
-    rolled = fn.roll(layers, **options)
-    assert_close(list(rolled), layers)
-    ours, python = (lambda x: rolled(x, key=KEY)), (lambda x: in_order(layers, x))
-    assert_close(some.transformed(ours, nesting[:1])(X), some.transformed(python, nesting[:1])(X))
-    gradient = eqx.filter_grad(lambda rolled: total(rolled(X, key=KEY)))(rolled)
-    floats = eqx.filter(list(gradient), eqx.is_inexact_array)
-    assert_close(floats, eqx.filter_grad(lambda layers: total(in_order(layers, X)))(layers))
+    # In float64, since two dozen layers amplify float32's rounding enough to hide a small fault.
+    with jax.enable_x64():
+        widen = lambda x: x.astype(jnp.float64) if eqx.is_inexact_array(x) else x
+        layers, x = jax.tree.map(widen, (build(pattern), X))
+        rolled = fn.roll(layers, **options)
+        assert_close(list(rolled), layers, 1e-15)
+        runs = (lambda x: rolled(x, key=KEY)), (lambda x: in_order(layers, x))
+        assert_close(*(some.transformed(run, nesting[:1])(x) for run in runs), 1e-10)
+        gradient = eqx.filter_grad(lambda rolled: total(rolled(x, key=KEY)))(rolled)
+        expected = eqx.filter_grad(lambda layers: total(in_order(layers, x)))(layers)
+        assert_close(eqx.filter(list(gradient), eqx.is_inexact_array), expected, 1e-10)
 
 
 @given(patterns("abc", max_size=5))

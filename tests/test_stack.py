@@ -5,6 +5,7 @@ import sys
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -306,3 +307,8 @@ jax.block_until_ready(run(7))
     # In its own process, since JAX reports a failed callback again at exit.
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode and "0.84" in done.stdout and "Index 7 is out of range" in done.stderr
+
+
+def test_a_long_list_keeps_its_order():
+    stack = fn.Stack.of(np.float32(i) for i in range(1100))
+    assert stack.map(lambda x: x).tolist() == list(range(1100))

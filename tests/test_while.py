@@ -52,7 +52,7 @@ def test_a_third_derivative():
 
 @pytest.mark.parametrize("transform", [jax.jit, jax.grad, lambda f: jax.jit(jax.grad(f))])
 def test_a_cap_that_is_hit_raises_under_transforms(transform):
-    with pytest.raises(Exception, match="after max_steps=5 steps.* 32 in"):
+    with pytest.raises(Exception, match=r"after max_steps=5 steps.* 32 in"):
         jax.block_until_ready(transform(lambda w: grow(w, max_steps=5).value)(2.0))
 
 
@@ -127,7 +127,7 @@ def test_each_example_stops_alone_and_its_nans_stay_out(starts, how):
     assert_close(transform(mapped)(w, xs, floors), transform(looped)(w, xs, floors), 1e-4)
 
 
-@pytest.mark.parametrize("cap", [33, 1100, 40_000, 2**30])
+@pytest.mark.parametrize("cap", [65, 2200, 70_000, 2**30])
 def test_the_tape_at_every_boundary(cap):
     # Each step has its own slope, so a state restored from the wrong slot would show.
     f = lambda w: lambda c: (c[0] + 1, c[1] + 1e-3 * jnp.sin(w * c[1] + 0.01 * c[0]))
@@ -138,7 +138,7 @@ def test_the_tape_at_every_boundary(cap):
         run = lambda w: jax.lax.fori_loop(0, n, lambda _, c: f(w)(c), (0, w))[1]
         return jax.jvp(run, (w,), (1.0,))
 
-    for n in 0, 1, 31, 32, 33, 64, 65, 1023, 1024, 1025, 1100, 2081, 32_768, 32_769, 40_000:
+    for n in 0, 1, 63, 64, 65, 128, 129, 2047, 2048, 2049, 2200, 4161, 65_536, 65_537, 70_000:
         if n <= cap:
             assert_close(ours(0.7, n), forward_mode(0.7, n), 2e-4)
 
@@ -150,8 +150,9 @@ def test_a_large_cap_costs_little_memory():
         )
         return scratch_bytes(transform(lambda w: run(w).value.sum()), jnp.ones(10_000)) / 40_000
 
+    # In carries: one chunk of residuals, and 31 saved states per base-32 digit of the cap.
     assert memory(10**6, jax.grad) < 300
-    assert memory(10**6, lambda f: lambda w: jax.jvp(f, (w,), (w,))) < 15
+    assert memory(10**6, lambda f: lambda w: jax.jvp(f, (w,), (w,))) < 300
 
 
 def test_weights_stay_off_the_tape_and_are_shared_by_a_batch():

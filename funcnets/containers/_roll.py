@@ -183,7 +183,9 @@ class Rolled(eqx.Module):
             if repeats == 1:
                 x, y = step(1, x, (_reveal(part), _reveal(own), offset + start, None))
             else:
-                positions = offset + np.arange(start, start + period * repeats, period, np.int32)
+                positions = offset + np.arange(
+                    start, start + period * repeats, period, dtype=np.int32
+                )
                 # A Static lets the carry change shape, as it may in the list.
                 xs = part, own, positions, Static([None] * repeats)
                 x, y = collect(part, functools.partial(step, period), x, xs)

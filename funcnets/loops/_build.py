@@ -19,7 +19,7 @@ from ._threefry import run_with_fused_bits
 
 def layers(make: Callable[..., Any], n: int, xs: PyTree, key: Any) -> PyTree:
     """`[make(k, x) for k, x in zip(split(key, n), xs)]`, stored as a Stack stores them."""
-    if not callable(make) or (isinstance(make, eqx.Module) and _is_layer(make)):
+    if not callable(make) or _is_layer(make):
         raise TypeError(
             "`fn.Stack(make, n, key=key)` takes a function from a key to a layer. "
             "To stack layers that exist already, use `fn.Stack.of(layers)`."
@@ -39,10 +39,12 @@ def layers(make: Callable[..., Any], n: int, xs: PyTree, key: Any) -> PyTree:
     return vectorised(make_from_slices, lambda: [jax.random.split(key, n), *inputs.arrays])
 
 
-def _is_layer(make: eqx.Module) -> bool:
+def _is_layer(make: Any) -> bool:
     """Bound methods and Equinox's wrapped functions are modules too, but they have names."""
     named = hasattr(make, "__name__") or isinstance(make, eqx.Partial)
-    return not named and any(map(eqx.is_array, jax.tree.leaves(make)))
+    return (
+        isinstance(make, eqx.Module) and not named and any(map(eqx.is_array, jax.tree.leaves(make)))
+    )
 
 
 def vectorised(

@@ -75,7 +75,7 @@ def as_steps(n: Any, name: str, most: int) -> Any:
             "loop under `jax.vmap`."
         )
     if is_traced(n):
-        return jnp.clip(n.astype(int), -1, most + 1).astype(jnp.int32)
+        return jnp.clip(jnp.asarray(n, int), -1, most + 1).astype(jnp.int32)
     if not 0 <= n <= most:
         raise ValueError(_outside(name, most, n))
     return np.int32(n)

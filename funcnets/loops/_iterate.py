@@ -95,34 +95,29 @@ class _Loop:
         return out[1 : 1 + len(state)], state_axes
 
     def jvp(self, primals: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
-        outs, out_tangents = self.record(primals, tangents)
-        return outs[: len(out_tangents)], out_tangents
-
-    def record(
-        self, primals: Arrays, tangents: Sparse, tape: Tape | None = None
-    ) -> tuple[Arrays, Sparse]:
-        """The final state and a tape, and the state's tangents by an operation that can transpose.
-
-        Forward mode never reads the tape, so XLA drops it.
-        """
+        """Records a tape, and finds the tangents by an operation that transposes by reading it."""
         moving = self.spread([t is not None for t in tangents], self.moved)
-        own = Tape(self.step, self.n_consts, self.cap, moving)
-        n_state = len(self.step.out_types)
-
-        def run(tape: Tape) -> Arrays:
-            def jvp(primals: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
-                outs, out_tangents = self.record(primals, tangents, tape)
-                return outs, out_tangents + [None] * (len(outs) - n_state)
-
-            return self.op(("record", *tape.moving), tape.record, tape.out_types, jvp=jvp)(*primals)
-
-        outs = run(own)
+        tape = Tape(self.step, self.n_consts, self.cap, moving)
+        outs, n_state = self.recorder(tape)(*primals), len(self.step.out_types)
         zero = lambda x: zeros_like_aval(jax.typeof(x).to_tangent_aval())
         pairs = select(list(zip(primals, tangents, strict=True)), moving)
-        pushed = self.push(own, len(outs) - n_state)(
+        pushed = self.push(tape, len(outs) - n_state)(
             *primals, *outs[n_state:], *(zero(x) if t is None else t for x, t in pairs)
         )
-        return outs if tape is None else run(tape), scatter(moving[self.n_consts :], pushed)
+        return outs[:n_state], scatter(moving[self.n_consts :], pushed)
+
+    def recorder(self, tape: Tape) -> Op:
+        """`primals -> (*state, *tape)`. Higher derivatives do not go through the tape."""
+
+        def jvp(primals: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
+            outs, state_tangents = op(*primals), self.jvp(primals, tangents)[1]
+            return outs, state_tangents + [None] * (len(outs) - len(state_tangents))
+
+        masked = functools.partial(tape.record, masked=True)
+        op = self.op(
+            ("record", *tape.moving), tape.record, tape.out_types, jvp=jvp, run_example=masked
+        )
+        return op
 
     def moved(self, moving: list[bool]) -> list[bool]:
         """Which outputs of a step have a tangent, if these inputs have."""
@@ -171,11 +166,9 @@ class _Loop:
         """`(*primals, *tape, *cotangents) -> cotangents`, for the outputs that are `present`."""
         moving, n_args = tape.moving, len(tape.moving)
 
-        def run(*args: Array) -> Arrays:
-            cotangents = scatter(present, args[n_args + n_tape :])
-            return tape.rewind(
-                list(args[:n_args]), list(args[n_args : n_args + n_tape]), cotangents
-            )
+        def run(*args: Array, masked: bool = False) -> Arrays:
+            primals, recorded = list(args[:n_args]), list(args[n_args : n_args + n_tape])
+            return tape.rewind(primals, recorded, scatter(present, args[n_args + n_tape :]), masked)
 
         def by_tree(*args: Array) -> Arrays:
             primals = args[:n_args]
@@ -183,7 +176,8 @@ class _Loop:
             return list(jax.vjp(f, *select(primals, moving))[1](list(args[n_args + n_tape :])))
 
         types = [t.to_tangent_aval() for t in select(self.step.in_types, moving)]
-        return self.op(("pull", *moving, *present), run, types, jvp=jvp_of(by_tree))
+        rules = {"jvp": jvp_of(by_tree), "run_example": functools.partial(run, masked=True)}
+        return self.op(("pull", *moving, *present), run, types, **rules)
 
     def tree(self, steps: Array, args: Arrays) -> Arrays:
         """The loop as nested scans that skip their idle parts.

@@ -161,8 +161,14 @@ def _merge_slot(*slots: Any) -> Any:
         return zip_leaves(_merge_slot, slots)
     values = [unwrap(x) for x in slots]
     if eqx.is_array(values[0]):
-        return jnp.stack(values)
+        return stack_arrays(values)
     return store_floats(values) if type(values[0]) is float else Fixed(values[0])
+
+
+def stack_arrays(arrays: Sequence[Any], join: Callable[..., Array] = jnp.stack) -> Array:
+    """`jnp.stack` in groups, since compiling one operation takes time quadratic in its operands."""
+    groups = [join(arrays[i : i + 32]) for i in range(0, len(arrays), 32)]
+    return groups[0] if len(groups) == 1 else stack_arrays(groups, jnp.concatenate)
 
 
 def store_floats(values: Sequence[float]) -> Fixed | PerLayer:

@@ -52,6 +52,7 @@ class Op:
     jvp: JVP | None = None
     batch: Callable[[Batch, Arrays, Axes], tuple[Arrays, Axes]] | None = None  # default: map it
     transpose: Callable[[Sparse, Sparse], Sparse] | None = None
+    run_example: Callable[..., Arrays] | None = None  # what to map, if not `run`
 
     def __call__(self, *args: Any) -> Arrays:
         return op_p.bind(*args, source=self.source, settings=self.settings, op=self)
@@ -69,7 +70,7 @@ class Op:
             return [x if x is None or axis == 0 else x.sum(0) for x, axis in pairs]
 
         return Op(
-            run=batch.map(self.run, axes),
+            run=batch.map(self.run_example or self.run, axes),
             out_types=[unmapped_aval(batch.size, 0, t) for t in self.out_types],
             source=self.source,
             settings=(self.settings, batch.name, axes),

@@ -94,7 +94,7 @@ def trace(f: Callable[..., tuple[Any, Any]], *args: Any) -> tuple[Program, list[
     jaxpr = closed.jaxpr
     jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
     # While its stand-in for a NumPy array lives, JAX reuses it, and misses changes made in place.
-    consts = [np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts]
+    consts: list[Any] = [np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts]
     return Program(jaxpr), consts, extras[0]
 
 

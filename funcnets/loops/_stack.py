@@ -17,7 +17,7 @@ from ..tree import (
     watch_outside,
 )
 from . import _layers
-from ._layers import PerLayer, Stored, reveal
+from ._layers import PerLayer, Ranks, Stored, reveal
 from ._options import Remat, check_count, check_options
 from ._signature import call_layer, check_key
 
@@ -39,7 +39,7 @@ class Stack(Stored, Generic[Layer]):
 
     _layers: PyTree
     _length: int = eqx.field(static=True)
-    _ranks: _layers.Ranks = eqx.field(static=True, repr=False)
+    _ranks: Ranks = eqx.field(static=True, repr=False)
     remat: Remat = eqx.field(static=True)
     unroll: int = eqx.field(static=True)
 
@@ -271,7 +271,7 @@ def take_layers(stack: Stack[Any], index: Any, what: str) -> tuple[list[Array], 
 def _stack_outputs(*ys: Any) -> Any:
     if isinstance(ys[0], eqx.Module):
         return Stack.of(ys)
-    return jnp.stack(ys) if eqx.is_array_like(ys[0]) else ys[0]
+    return _layers.stack_arrays(ys) if eqx.is_array_like(ys[0]) else ys[0]
 
 
 Container = TypeVar("Container")

@@ -23,7 +23,7 @@ from ._op import Arrays, Sparse, batch_max, replace, select, where
 from ._program import Program, trace
 
 _BASE = 32
-_CHUNK_STEPS = 32
+_CHUNK_STEPS = 64  # longer chunks replay less, but every call clears a whole chunk
 _CHUNK_BYTES = 2**26
 
 
@@ -50,23 +50,24 @@ class Tape:
         self.chunk = max(1, min(cap, _CHUNK_STEPS, _CHUNK_BYTES // max(size, 1)))
         chunks = -(-cap // self.chunk)
         self.powers = [_BASE**d for d in range(8) if _BASE**d < chunks]
-        slots = self.powers and 1 + (len(self.powers) - 1) * (_BASE - 1) + -(
-            -chunks // self.powers[-1]
+        slots = (
+            (len(self.powers) - 1) * (_BASE - 1) + -(-chunks // self.powers[-1])
+            if self.powers
+            else 0
         )
         self.residual_types = [unmapped_aval(self.chunk, 0, t) for t in residual_types]
         self.saved_types = [unmapped_aval(slots, 0, t) for t in self.state_types] if slots else []
         steps = jax.typeof(np.int32(0))
         self.out_types = [*self.state_types, steps, *self.residual_types, *self.saved_types]
 
-    def record(self, *args: Array) -> Arrays:
-        """The final state, the number of steps, and the tape."""
+    def record(self, *args: Array, masked: bool = False) -> Arrays:
+        """The final state, the number of steps, and the tape. Under `vmap`, pass `masked`."""
         consts, state = list(args[: self.n_consts]), list(args[self.n_consts :])
-        residuals = list(map(zeros_like_aval, self.residual_types))
-        saved = _write(list(map(zeros_like_aval, self.saved_types)), 0, state)
-        state, steps, residuals, saved = self._play(consts, state, 0, None, residuals, saved)
+        tape = (list(map(zeros_like_aval, t)) for t in (self.residual_types, self.saved_types))
+        state, steps, residuals, saved = self._play(consts, state, 0, None, *tape, masked=masked)
         return [*state, steps, *residuals, *saved]
 
-    def rewind(self, args: Arrays, tape: Arrays, cotangents: Sparse) -> Arrays:
+    def rewind(self, args: Arrays, tape: Arrays, cotangents: Sparse, masked: bool) -> Arrays:
         """The cotangents of the moving arguments, given those of the final state."""
         n, n_state, n_residuals = self.n_consts, len(self.state_types), len(self.residual_types)
         steps, residuals, saved = tape[0], tape[1 : 1 + n_residuals], tape[1 + n_residuals :]
@@ -76,50 +77,56 @@ class Tape:
         n_sums, cotangents = sum(self.moving[:n]), select(cotangents, self.moving[n:])
         live = _live(linear(_read(residuals, 0)), types, [c is not None for c in cotangents])
         longest = batch_max(steps)
+        last = (longest - 1) // self.chunk
 
-        def back(i: Array, residuals: Arrays, pulled: Arrays) -> Arrays:
-            f = lambda *tangents: select(linear(_read(residuals, i % self.chunk))(*tangents), live)
+        def back(chunk: Array, k: Array, residuals: Arrays, pulled: Arrays) -> Arrays:
+            f = lambda *tangents: select(linear(_read(residuals, k))(*tangents), live)
             new = jax.linear_transpose(f, *pulled)(select(pulled[n_sums:], live))
-            new = [old + x for old, x in zip(pulled[:n_sums], new, strict=False)] + list(
-                new[n_sums:]
-            )
-            return [where(i < steps, x, old) for x, old in zip(new, pulled, strict=True)]
+            new = [*map(jnp.add, pulled[:n_sums], new), *new[n_sums:]]
+            return _keep(chunk * self.chunk + k < steps, new, pulled) if masked else new
 
         def back_chunk(carry: tuple[Array, Arrays, Arrays, Arrays]) -> Any:
-            end, pulled, residuals, saved = carry
-            chunk = (end - 1) // self.chunk
+            chunk, pulled, residuals, saved = carry
             if self.powers:
-                first = chunk + 1 - self._lowest_digit(chunk + 1)[1]
                 # The last chunk's residuals are still on the tape.
-                start = jnp.where(end == longest, end, first * self.chunk)
+                first = chunk + 1 - jnp.where(chunk == last, 0, self._lowest_digit(chunk + 1)[1])
                 state = _read(saved, self._slot(first))
-                *_, residuals, saved = self._play(args[:n], state, start, end, residuals, saved)
-            body = lambda k, pulled: back(end - 1 - k, residuals, pulled)
-            pulled = lax.fori_loop(0, end - chunk * self.chunk, body, pulled)
-            return chunk * self.chunk, pulled, residuals, saved
+                *_, residuals, saved = self._play(
+                    args[:n], state, first, chunk + 1, residuals, saved, masked=masked
+                )
+            top = jnp.minimum(longest - chunk * self.chunk, self.chunk) - 1
+            body = lambda c: (c[0] - 1, back(chunk, c[0], residuals, c[1]))
+            return chunk - 1, lax.while_loop(_counting, body, (top, pulled))[1], residuals, saved
 
         given = zip(types, [None] * n_sums + cotangents, strict=True)
         pulled = [zeros_like_aval(t) if c is None else c for t, c in given]
-        return lax.while_loop(lambda c: c[0] > 0, back_chunk, (longest, pulled, residuals, saved))[
-            1
-        ]
+        return lax.while_loop(_counting, back_chunk, (last, pulled, residuals, saved))[1]
 
-    def _play(self, consts: Arrays, state: Arrays, start: Any, end: Any, *tape: Arrays) -> Any:
-        """Runs from step `start`, to step `end` or until the loop stops, and writes the tape."""
+    def _play(
+        self, consts: Arrays, state: Arrays, first: Any, end: Any, *tape: Arrays, masked: bool
+    ) -> Any:
+        """Runs from chunk `first`, to chunk `end` or until the loop stops, and writes the tape."""
 
-        def body(carry: Any) -> Any:
-            i, state, steps, residuals, saved = carry
+        def step(carry: Any) -> Any:
+            k, state, steps, residuals = carry
             out = self.forward(*self.consts, *consts, *state)
-            residuals = _write(residuals, i % self.chunk, select(out[len(state) :], self.varies))
-            # Under vmap, the examples that have stopped wait for the rest.
-            steps += state[0].astype(jnp.int32)
-            state = [where(state[0], new, old) for new, old in zip(out, state, strict=False)]
-            # The next chunk's slot is free, and its last writer is this chunk's last step.
-            saved = saved and _write(saved, self._slot(i // self.chunk + 1), state)
-            return i + 1, state, steps, residuals, saved
+            residuals = _write(residuals, k, select(out[len(state) :], self.varies))
+            new = _keep(state[0], out, state) if masked else out[: len(state)]
+            return k + 1, new, steps + state[0].astype(jnp.int32), residuals
 
+        def play_chunk(carry: Any) -> Any:
+            chunk, state, steps, residuals, saved = carry
+            saved = saved and _write(saved, self._slot(chunk), state)
+            more = lambda carry: batch_max(carry[1][0]) & (carry[0] < self.chunk)
+            return (
+                chunk + 1,
+                *lax.while_loop(more, step, (zero, state, steps, residuals))[1:],
+                saved,
+            )
+
+        zero = jnp.int32(0)
         more = lambda carry: batch_max(carry[1][0]) if end is None else carry[0] < end
-        return lax.while_loop(more, body, (jnp.int32(start), state, jnp.int32(0), *tape))[1:]
+        return lax.while_loop(more, play_chunk, (zero + first, state, zero, *tape))[1:]
 
     def _lowest_digit(self, chunk: Array) -> tuple[Array, Array]:
         """The place of the lowest digit that is not zero, and that place's power."""
@@ -131,7 +138,7 @@ class Tape:
 
     def _slot(self, chunk: Array) -> Array:
         place, power = self._lowest_digit(chunk)
-        digit = jnp.where(power == self.powers[-1], chunk // power, chunk // power % _BASE)
+        digit = chunk // power % _BASE
         return jnp.where(chunk == 0, 0, place * (_BASE - 1) + digit)
 
 
@@ -144,6 +151,15 @@ def _live(linear: Any, types: list[Any], live: list[bool]) -> list[bool]:
         if more == live:
             return live
         live = more
+
+
+def _keep(active: Array, new: Arrays, old: Arrays) -> Arrays:
+    """Under `vmap`, the examples that have stopped wait for the rest."""
+    return [where(active, *pair) for pair in zip(new, old, strict=False)]
+
+
+def _counting(carry: tuple[Any, ...]) -> Array:
+    return carry[0] >= 0
 
 
 def _read(buffers: Arrays, i: Any) -> Arrays:

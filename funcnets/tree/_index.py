@@ -55,7 +55,11 @@ def refuse_outside(index: Any, size: int, what: str) -> Int[Array, "..."]:
 
 def watch_outside(index: Any, size: int, what: str) -> None:
     """Raises at run time for an index that no array depends on."""
-    jax.debug.callback(lambda i: check_index(i, size, what), index)
+
+    def check(index: Array) -> None:
+        check_index(index, size, what)
+
+    jax.debug.callback(check, index)
 
 
 @jax.jit
