@@ -5,7 +5,18 @@ import os
 
 import jax
 
-from . import fixed_point, remat, residual, roll, static, sweeps, while_loop
+from . import (
+    convolution,
+    decode,
+    fixed_point,
+    layers,
+    remat,
+    residual,
+    roll,
+    static,
+    sweeps,
+    while_loop,
+)
 
 GROUPS = {
     "cold": residual.cold_rows,
@@ -16,6 +27,9 @@ GROUPS = {
     "fixed": fixed_point.rows,
     "roll": roll.rows,
     "remat": remat.rows,
+    "layers": layers.rows,
+    "conv": convolution.rows,
+    "decode": decode.rows,
 }
 
 

@@ -25,6 +25,10 @@ def stack():
     return fn.Stack(linear, 3, key=KEY)
 
 
+def attention(**options):
+    return fn.nn.MultiHeadAttention(2, 4, key=KEY, **options)
+
+
 def toggle(x):
     return x.astype(jnp.bfloat16 if x.dtype == jnp.float32 else jnp.float32)
 
@@ -244,6 +248,84 @@ MISTAKES = {
         ["2 ids", "(3, 4)"],
     ),
     "features": (lambda: linear()(jnp.ones((4, 2))), ValueError, ["4 features", "(4, 2)", "last"]),
+    "channels first": (
+        lambda: fn.nn.Conv(3, 8, (3, 3), key=KEY)(jnp.ones((2, 3, 8, 8))),
+        ValueError,
+        ["(2, 3, 8, 8)", "channels go last", "jnp.moveaxis(x, 1, -1)"],
+    ),
+    "no channels": (
+        lambda: fn.nn.Conv(1, 8, (3, 3), key=KEY)(jnp.ones((8, 8))),
+        ValueError,
+        ["x[..., None]"],
+    ),
+    "strides": (lambda: fn.nn.Conv(1, 8, 3, (2, 2), key=KEY), ValueError, ["`strides`", "(3, 3)"]),
+    "padding": (
+        lambda: fn.nn.Conv(1, 8, (3, 3), padding="CAUSAL", key=KEY),
+        ValueError,
+        ["'REFLECT'"],
+    ),
+    "general axes": (
+        lambda: fn.nn.Linear((2, 3), 1, key=KEY)(jnp.ones((3, 2))),
+        ValueError,
+        ["(2, 3)", "(3, 2)"],
+    ),
+    "batch of one": (lambda: fn.nn.BatchNorm(4)(X), ValueError, ["no batch", "axis_name"]),
+    "statistics in a call": (
+        lambda: fn.Stack(lambda key: fn.nn.BatchNorm(2), 2, key=KEY)(jnp.eye(2)),
+        TypeError,
+        ["stack.update(x)"],
+    ),
+    "part of the model": (
+        lambda: fn.Trainer(
+            [fn.nn.BatchNorm(2)], optax.sgd(1), lambda m: fn.Loss(0.0, model=m[0])
+        ).step(),
+        ValueError,
+        ["the whole model"],
+    ),
+    "full cache": (
+        lambda: attention()(
+            jnp.ones((2, 4)), attention()(jnp.ones((2, 4)), attention().init_cache((3, 4)))[1]
+        ),
+        IndexError,
+        ["room for 3", "needs 4", "init_cache"],
+    ),
+    "cache batch": (
+        lambda: attention()(jnp.ones((2, 1, 4)), attention().init_cache((3, 4))),
+        ValueError,
+        ["batch shape (2,)", "init_cache"],
+    ),
+    "mask without heads": (
+        lambda: attention()(jnp.ones((2, 3, 4)), mask=jnp.ones((2, 3, 3), bool)),
+        ValueError,
+        ["(2, 3, 3)", "(2, 2, 3, 3)", "[:, None, None, :]"],
+    ),
+    "attention dropout key": (
+        lambda: attention(dropout_rate=0.1)(jnp.ones((2, 4))),
+        TypeError,
+        ["key="],
+    ),
+    "lora field": (
+        lambda: fn.nn.add_lora(attention(), 1, key=KEY, only=["q"]),
+        ValueError,
+        ["'q'", "'query'"],
+    ),
+    "lengths of an RNN": (
+        lambda: fn.nn.RNN(fn.nn.GRUCell(4, 2, key=KEY))(
+            jnp.ones((1, 3, 4)), seq_lengths=jnp.array([4])
+        ),
+        IndexError,
+        ["4", "3 steps"],
+    ),
+    "rolled as xs": (
+        lambda: fn.fold(jnp.add, X, fn.roll([linear()] * 2)),
+        TypeError,
+        ["Rolled", "Call it"],
+    ),
+    "which rolled layer": (
+        lambda: fn.roll([linear(out=3), jnp.sin, linear()])(X),
+        ValueError,
+        ["from layer 2"],
+    ),
     "token": (lambda: fn.nn.Embed(5, 2, key=KEY)(jnp.array([1, 5])), IndexError, ["Index 5"]),
     "loss shape": (lambda: trainer(lambda m: m(X)).step(), TypeError, ["(4,)", ".mean()"]),
     "loss key missing": (lambda: trainer(lambda m, key: 0.0).step(), TypeError, ["random key"]),

@@ -179,3 +179,37 @@ def test_a_stack_and_a_while_loop_inside_the_map():
     )
     python = lambda f: python_repeat(f, jnp.zeros(3), 20), lambda f, x: f(f(x))
     assert_close(*(jax.value_and_grad(run, 2)(*how, stack) for how in (ours, python)))
+
+
+@pytest.mark.parametrize(
+    ("f", "start", "options"),
+    [
+        (lambda z: z + 2 + jnp.tanh(z), jnp.zeros(3), {"solver": fn.Anderson()}),
+        (
+            lambda z: z + jax.nn.sigmoid(normal(0, 3, 3) @ jnp.tanh(z)),
+            jnp.zeros(3),
+            {"solver": fn.Anderson()},
+        ),
+        (lambda z: z + 1, jnp.zeros(2, jnp.bfloat16), {}),
+        (lambda z: z + 1, 0.0, {"rtol": 1e-2}),
+    ],
+)
+def test_a_state_that_runs_away_is_not_converged(f, start, options):
+    assert not fn.fixed_point(f, start, throw=False, **options).converged
+
+
+def test_a_singular_adjoint_is_not_a_gradient():
+    stationary = lambda logits: fn.fixed_point(
+        lambda p: p @ jax.nn.softmax(logits), jnp.ones(4) / 4, solver=fn.Anderson(), throw=False
+    ).value[0]
+    assert jnp.isnan(jax.grad(stationary)(normal(0, 4, 4))).all()
+
+
+def test_a_huge_constant_does_not_loosen_the_tolerance():
+    masked = lambda z: jnp.where(jnp.array([True, False]), z / 2 + 1, -1e9)
+    assert abs(fn.fixed_point(masked, jnp.zeros(2)).value[0] - 2) < 1e-3
+
+
+def test_a_warm_start_and_a_start_near_zero():
+    assert linear(0.5, start=2.0) == (2, 1, True)
+    assert_close(fn.fixed_point(lambda z: 2 * z * (1 - z), 1e-6).value, 0.5)

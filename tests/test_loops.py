@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -145,29 +142,3 @@ def test_steps_without_gradients_store_nothing():
 def test_code_does_not_grow_with_length():
     size = lambda n: code_size(jax.grad(lambda x: fn.repeat(jnp.sin, x, n)), jnp.ones(()))
     assert size(1_000_000) == size(10)
-
-
-def test_sharded_inputs():
-    """Simulated devices must be set up before JAX starts, hence the new process."""
-    program = """
-import jax, jax.numpy as jnp, numpy as np, funcnets as fn
-jax.config.update("jax_num_cpu_devices", 2)
-stack = fn.Stack(lambda key: fn.nn.Linear(2, 2, key=key), 4, key=jax.random.key(0))
-x = expected = jnp.ones((6, 2))
-for layer in stack:
-    expected = layer(expected)
-for kind in jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto:
-    with jax.set_mesh(jax.make_mesh((2,), ("d",), (kind,))):
-        sharded, batch = jax.device_put((stack, x), jax.P("d"))
-        for run in (lambda s, x: s(x)), jax.jit(lambda s, x: s(x)):
-            np.testing.assert_allclose(run(sharded, batch), expected, rtol=1e-5)
-        sums = jax.shard_map(
-            lambda xs: fn.fold(lambda total, x: total + x, jnp.zeros(2), xs),
-            in_specs=jax.P("d"), out_specs=jax.P("d"),
-        )(batch)
-        np.testing.assert_array_equal(sums, [3, 3, 3, 3])
-"""
-    subprocess.run(
-        [sys.executable, "-c", "import os; os.environ['JAX_PLATFORMS'] = 'cpu'" + program],
-        check=True,
-    )

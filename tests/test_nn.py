@@ -1,88 +1,17 @@
+"""What the layers do beyond their Flax twins."""
+
 import equinox as eqx
-import flax.linen as linen
 import jax
 import jax.numpy as jnp
-import numpy as np
+import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import funcnets as fn
 
-from .reference import KEY, assert_close, normal
-
-batches = st.sampled_from([(), (3,), (2, 3)])
-floats = st.sampled_from([jnp.float32, jnp.bfloat16])
-precisions = st.fixed_dictionaries({"dtype": st.none() | floats, "param_dtype": floats})
-
-
-def assert_twins(ours, twin, x):
-    """With random weights, `ours` equals the Linen module in outputs and gradients."""
-    names = list(jax.eval_shape(twin.init, KEY, x).get("params", {}))
-    params = {
-        name: normal(i, *getattr(ours, name).shape, dtype=getattr(ours, name).dtype)
-        for i, name in enumerate(names)
-    }
-    assert len(names) == len(jax.tree.leaves(ours))
-
-    def run_ours(params):
-        with jax.numpy_dtype_promotion("strict" if ours.dtype else "standard"):
-            return eqx.tree_at(
-                lambda m: [getattr(m, n) for n in params], ours, list(params.values())
-            )(x)
-
-    with jax.numpy_rank_promotion("allow"):
-        expected, pull_expected = jax.vjp(lambda p: twin.apply({"params": p}, x), params)
-    actual, pull_actual = jax.vjp(run_ours, params)
-    assert_close(actual, expected)
-    tolerance = 4e-2 if expected.dtype == jnp.bfloat16 else None
-    assert_close(pull_actual(expected), pull_expected(expected), tolerance)
-
-
-@given(batches, floats, st.booleans(), precisions)
-def test_linear(batch, dtype, use_bias, options):
-    ours = fn.nn.Linear(5, 3, use_bias=use_bias, key=KEY, **options)
-    assert_twins(ours, linen.Dense(3, use_bias, **options), normal(9, *batch, 5, dtype=dtype))
-
-
-@given(batches, floats, st.booleans(), st.booleans(), precisions)
-def test_layer_norm(batch, dtype, use_bias, use_scale, options):
-    options = {**options, "use_bias": use_bias, "use_scale": use_scale}
-    x = 0.01 * normal(9, *batch, 5, dtype=dtype)  # small, so that a wrong epsilon shows
-    assert_twins(fn.nn.LayerNorm(5, **options), linen.LayerNorm(**options), x)
-
-
-@given(batches, precisions)
-def test_embed(batch, options):
-    tokens = np.random.default_rng(0).integers(0, 7, batch)
-    assert_twins(
-        fn.nn.Embed(7, 3, key=KEY, **options), linen.Embed(7, 3, **options), jnp.array(tokens)
-    )
-
-
-@pytest.mark.parametrize(
-    ("ours", "twin", "x"),
-    [
-        (lambda: fn.nn.Linear(200, 300, key=KEY), linen.Dense(300), jnp.ones(200)),
-        (lambda: fn.nn.Embed(200, 300, key=KEY), linen.Embed(200, 300), jnp.int32(0)),
-        (lambda: fn.nn.LayerNorm(200), linen.LayerNorm(), jnp.ones(200)),
-    ],
-)
-def test_initial_distribution(ours, twin, x):
-    levels = jnp.array([0.01, 0.2, 0.5, 0.8, 0.99])
-    for name, theirs in twin.init(KEY, x)["params"].items():
-        assert_close(
-            jnp.quantile(getattr(ours(), name), levels), jnp.quantile(theirs, levels), 5e-3
-        )
-
-
-@given(st.sampled_from([0.0, 0.3, 1.0]), st.sampled_from([(), (0,), (-1,)]), floats)
-def test_dropout(rate, broadcast_dims, dtype):
-    x = normal(0, 6, 7, dtype=dtype)
-    twin = linen.Dropout(rate, broadcast_dims, deterministic=False)
-    ours = fn.nn.Dropout(rate, broadcast_dims=broadcast_dims)
-    run = lambda f: jax.value_and_grad(lambda x: f(x).sum())(x)
-    assert_close(run(lambda x: ours(x, key=KEY)), run(lambda x: twin.apply({}, x, rng=KEY)))
+from . import strategies as some
+from .reference import KEY, assert_close, normal, python_fold
 
 
 def test_inference_mode_keeps_plain_transforms_working():
@@ -101,3 +30,216 @@ def test_a_traced_token_out_of_range_gives_nan(token):
 
 def test_layer_norm_with_a_large_mean():
     assert_close(fn.nn.LayerNorm(2)(jnp.array([9999.0, 10001.0])), jnp.array([-1.0, 1.0]))
+
+
+@pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm", "GroupNorm", "BatchNorm"])
+def test_norms_reduce_in_float32_under_strict_promotion(name):
+    x = (1000 * normal(0, 64, 64)).astype(jnp.float16)  # its squares overflow float16
+    run = lambda dtype: jax.tree.leaves(getattr(fn.nn, name)(64, dtype=dtype)(x))[0]
+    with jax.numpy_dtype_promotion("strict"):
+        assert_close(run(jnp.float16), run(jnp.float32).astype(jnp.float16), 1e-3)
+
+
+@given(st.sampled_from([1, 2]), st.sampled_from([1, 2]), st.sampled_from([1, 2]), some.nestings)
+def test_convolution_under_transforms(stride, dilation, groups, nesting):
+    """Both operands depend on the input, so that each rule meets every other."""
+    conv = fn.nn.Conv(
+        2, 4, (3, 2), stride, kernel_dilation=dilation, feature_group_count=groups, key=KEY
+    )
+    kernel = lambda x: conv.kernel * x[0, 0, 0, 0]
+    ours = lambda x: eqx.tree_at(lambda c: c.kernel, conv, kernel(x))(x) + conv(x)
+
+    def plain(x):
+        options = {"rhs_dilation": (dilation,) * 2, "dimension_numbers": ("NHWC", "HWIO", "NHWC")}
+        both = kernel(x) + conv.kernel
+        return jax.lax.conv_general_dilated(
+            x, both, (stride,) * 2, "SAME", feature_group_count=groups, **options
+        )
+
+    x = normal(0, 2, 5, 4, 2) / 4
+    for names in nesting, ["grad", "grad"]:
+        assert_close(*(some.transformed(f, names)(x) for f in (ours, plain)), 1e-4)
+
+
+class Normed(eqx.Module):
+    linear: fn.nn.Linear
+    norm: fn.nn.BatchNorm
+
+    def __call__(self, x):
+        y, norm = self.norm(self.linear(x))
+        return jnp.tanh(y), Normed(self.linear, norm)
+
+
+def normed(key):
+    return Normed(fn.nn.Linear(3, 3, key=key), fn.nn.BatchNorm(3, momentum=0.5))
+
+
+def updated(layers, x):
+    layers = list(layers)
+    for i, layer in enumerate(layers):
+        x, layers[i] = layer(x)
+    return x, layers
+
+
+X = 1 + normal(0, 8, 3)
+
+
+def test_statistics_in_a_stack():
+    stack = fn.Stack(normed, 3, key=KEY)
+    y, new = jax.jit(fn.Stack.update)(stack, X)
+    assert_close((y, new), updated(stack, X))
+    off = eqx.nn.inference_mode(new)
+    assert_close(jax.jit(fn.Stack.update)(off, X), (updated(off, X)[0], list(new)))
+
+
+def test_statistics_in_nested_containers():
+    inner = lambda key: fn.Stack(normed, 2, key=key)
+    stack = fn.Stack(inner, 2, key=KEY)
+    y, layers = updated([*stack[0], *stack[1]], X)
+    assert_close(stack.update(X), (y, [layers[:2], layers[2:]]))
+    for run in fn.nn.Sequential(stack, jnp.sin), fn.roll([stack[0], stack[1], jnp.sin]).update:
+        out, new = run(X)
+        assert_close(out, jnp.sin(y))
+        assert_close(
+            jnp.sort(jnp.hstack([*map(jnp.ravel, jax.tree.leaves(new))])),
+            jnp.sort(jnp.hstack([*map(jnp.ravel, jax.tree.leaves(layers))])),
+        )
+
+
+def test_statistics_in_a_weight_shared_repeat():
+    x, layer = X, normed(KEY)
+    ours = fn.repeat(lambda carry: carry[1](carry[0]), (x, layer), 3)
+    for _ in range(3):
+        x, layer = layer(x)
+    assert_close(ours, (x, layer))
+
+
+def test_statistics_in_a_bank():
+    bank = fn.Bank(normed, ["a", "b"], key=KEY)
+    y, new = jax.jit(fn.Bank.update)(bank, bank.id("b"), X)
+    assert_close(((y, new["b"]), new["a"]), (bank["b"](X), bank["a"]))
+
+
+def test_batch_norm_across_vmap():
+    norm = fn.nn.BatchNorm(3, axis_name="batch")
+    y, new = jax.vmap(lambda x: norm(x), out_axes=(0, None), axis_name="batch")(X)
+    assert_close((y, new), fn.nn.BatchNorm(3)(X))
+
+
+def test_the_trainer_takes_the_statistics_and_nothing_else():
+    def loss(stack, report):
+        y, new = stack.update(X)
+        spoiled = new.map(
+            lambda layer: eqx.tree_at(lambda m: m.linear.bias, layer, jnp.full(3, 9.0))
+        )
+        return fn.Loss(0 * y.sum(), model=spoiled if report else None)
+
+    stack = fn.Stack(normed, 2, key=KEY)
+    trainer = fn.Trainer(stack, optax.adamw(0.5, weight_decay=1.0), loss)
+    stats = lambda layers: [layer.norm.stats for layer in layers]
+    model = trainer.step(True)[0].model
+    assert_close(stats(model), stats(updated(stack, X)[1]))
+    assert_close(
+        [layer.linear for layer in model], jax.tree.map(lambda p: p / 2, [m.linear for m in stack])
+    )
+    assert_close(stats(trainer.step(False)[0].model), stats(stack), 1e-9)
+
+
+def test_activations():
+    layers = [fn.nn.Linear(3, 3, key=key) for key in jax.random.split(KEY, 2)]
+    expected = [layers[0](X), layers[1](layers[0](X))]
+    assert_close(list(fn.Stack.of(layers).activations(X)), expected)
+    assert_close(fn.roll(layers).activations(X), expected)
+    halve = lambda x: x[::2]
+    assert_close(fn.roll([halve] * 3).activations(X), [X[::2], X[::4], X[::8]])
+
+
+@given(
+    st.sampled_from([None, 1]),
+    st.sampled_from([None, 100.0]),
+    st.sampled_from([(), (2,)]),
+    st.integers(1, 3),
+    st.sampled_from(["stack", "shared", "bank", "rolled"]),
+)
+def test_cached_decoding_equals_the_full_pass(kv_heads, rotary_base, batch, prompt, how):
+    make = lambda key: fn.nn.MultiHeadAttention(
+        2, 8, num_kv_heads=kv_heads, rotary_base=rotary_base, key=key
+    )
+    stack, bank = fn.Stack(make, 2, key=KEY), fn.Bank(make, ["a", "b"], key=KEY)
+    layers = {"shared": [stack[0]] * 2, "bank": [bank["b"]] * 2}.get(how, list(stack))
+    model = fn.roll(layers) if how == "rolled" else stack
+    empty = model.map(lambda layer: layer.init_cache((*batch, 7, 8)))
+    thread = {
+        "shared": lambda x, cache: fn.scan(layers[0], x, cache),
+        "bank": lambda x, cache: fn.scan(lambda x, c: bank(jnp.add(0, 1), x, c), x, cache),
+    }.get(how, model.thread)
+
+    def cached(x):
+        first, cache = thread(x[..., :prompt, :], empty)
+        step = lambda cache, token: thread(token[..., None, :], cache)[::-1]
+        rest = fn.scan(step, cache, jnp.moveaxis(x[..., prompt:, :], -2, 0))[1]
+        return jnp.concatenate([first, *rest], axis=-2)
+
+    full = lambda x: python_fold(lambda x, layer: layer(x, is_causal=True), x, layers)
+    both = lambda f: jax.jit(lambda x: (f(x), jax.grad(lambda x: some.total(f(x)))(x)))
+    x = normal(0, *batch, 6, 8)
+    assert_close(both(cached)(x), both(full)(x))
+
+
+def test_rotary_positions_by_hand():
+    # With identity projections and one head of size 2, position p turns a vector by p radians.
+    eye = lambda key, shape, dtype: jnp.eye(2, dtype=dtype)
+    layer = fn.nn.MultiHeadAttention(1, 2, rotary_base=10.0, kernel_init=eye, key=KEY)
+    logits = jnp.array([-jnp.sin(3.0), 1.0]) / 2**0.5  # the second token against each token
+    for positions in [0, 3], [10, 13]:
+        assert_close(layer(jnp.eye(2), positions=jnp.array(positions))[1], jax.nn.softmax(logits))
+
+
+def test_a_full_cache_gives_nan_under_jit():
+    layer = fn.nn.MultiHeadAttention(1, 2, key=KEY)
+    step, cache, seen = (
+        jax.jit(lambda cache: layer(jnp.ones((1, 2)), cache)),
+        layer.init_cache((2, 2)),
+        [],
+    )
+    for _ in range(4):
+        y, cache = step(cache)
+        seen.append(bool(jnp.isnan(y).all()))
+    assert seen == [False, False, True, True]
+
+
+def test_decoding_does_not_copy_the_caches():
+    stack = fn.Stack(lambda key: fn.nn.MultiHeadAttention(2, 16, key=key), 16, key=KEY)
+    cache = stack.map(lambda layer: layer.init_cache((4096, 16)))
+    decode = jax.jit(
+        lambda cache: fn.repeat(lambda c: stack.thread(*c), (jnp.ones((1, 16)), cache), 5),
+        donate_argnums=0,
+    )
+    size = sum(x.nbytes for x in jax.tree.leaves(cache))
+    assert decode.lower(cache).compile().memory_analysis().temp_size_in_bytes < size / 4
+
+
+@pytest.mark.parametrize("cell", [fn.nn.LSTMCell, fn.nn.GRUCell])
+def test_an_rnn_ignores_nan_padding(cell):
+    rnn = fn.nn.Bidirectional(*(fn.nn.RNN(cell(2, 3, key=key)) for key in jax.random.split(KEY)))
+    x, lengths = normal(0, 2, 4, 2).at[0, 3:].set(jnp.nan).at[1].set(jnp.nan), jnp.array([3, 0])
+    both = lambda f: jax.value_and_grad(lambda rnn: jnp.sin(f(rnn)).sum())(rnn)
+    assert_close(both(lambda rnn: rnn(x, seq_lengths=lengths)), both(lambda rnn: rnn(x[0, :3])))
+
+
+def test_lora_everywhere():
+    attention = lambda key: fn.nn.MultiHeadAttention(2, 4, key=key)
+    rnn = fn.nn.RNN(fn.nn.LSTMCell(4, 4, key=KEY))
+    model = fn.Stack(attention, 3, key=KEY), fn.Bank(attention, ["a"], key=KEY), rnn
+    run = lambda model: model[2](model[1]("a", model[0](normal(0, 5, 4))))
+    tuned = fn.nn.add_lora(model, 2, key=KEY, only=["query", "out", "hi"])
+    assert_close(run(tuned), run(model))
+    first, second, _ = tuned[0]
+    assert (first.out.lora_a.shape, first.query.lora_b.shape) == ((2, 2, 2), (2, 2, 2))
+    assert (first.out.lora_a != second.out.lora_a).all() and type(first.key) is fn.nn.Linear
+
+    step = jax.tree.map(lambda p, g: p - g, tuned, jax.grad(lambda m: run(m).sum())(tuned))
+    merged = fn.nn.merge_lora(step)
+    assert jax.tree.structure(merged) == jax.tree.structure(model)
+    assert_close(run(merged), run(step))
+    assert jnp.abs(step[0][0].out.lora_b).max() > 0

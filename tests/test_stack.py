@@ -312,3 +312,14 @@ jax.block_until_ready(run(7))
 def test_a_long_list_keeps_its_order():
     stack = fn.Stack.of(np.float32(i) for i in range(1100))
     assert stack.map(lambda x: x).tolist() == list(range(1100))
+
+
+def test_update_and_thread_hand_out_keys():
+    def noisy(x, *state, key):
+        return x + jax.random.uniform(key), (*state, noisy)[0]
+
+    expected = sum(jax.random.uniform(jax.random.fold_in(KEY, i)) for i in range(2))
+    stack = fn.Stack.of([noisy] * 2)
+    assert_close(
+        [stack.update(0.0, key=KEY)[0], stack.thread(0.0, X[:2], key=KEY)[0]], [expected] * 2
+    )

@@ -278,3 +278,12 @@ def test_while_loops_nest():
 def test_a_loop_that_does_not_throw_exports():
     run = jax.jit(jax.value_and_grad(lambda w: grow(w, throw=False).value))
     assert jax.export.export(run)(2.0).call(2.0) == (128, 448)
+
+
+def test_a_key_in_the_carry():
+    def run(repeat, w):
+        f = lambda c: (c[0] + w * jax.random.uniform(c[1]), jax.random.split(c[1])[0])
+        return repeat(f, (0.0, KEY), 70)[0]
+
+    ours = lambda w: run(lambda *args: fn.repeat(*args, max_steps=5000), w)
+    assert_close(jax.vmap(jax.grad(ours))(jnp.ones(2))[1], run(python_repeat, 1.0))

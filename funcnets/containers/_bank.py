@@ -16,6 +16,7 @@ from ..loops import (
     key_first,
     kind,
     take_layers,
+    update_layer,
     vectorised,
 )
 from ..tree import check_index, fingerprint, is_traced, show_path, split
@@ -115,6 +116,13 @@ class Bank(eqx.Module, Generic[Entry]):
             return call_layer(rebuild(entry), own_key, skeleton.fill(x), *args, **kwargs)
 
         return eqx.filter_vmap(example)(entries, examples, jnp.arange(jnp.shape(rows)[0]))
+
+    def update(
+        self, index: Index, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
+    ) -> tuple[Any, "Bank[Entry]"]:
+        """Calls one entry that returns itself, updated. Returns the output and the new bank."""
+        y, entry = update_layer(self[index], key, x, *args, **kwargs)
+        return y, self.at[index].set(entry)
 
     def __len__(self) -> int:
         return len(self.names)

@@ -9,19 +9,22 @@ import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
 from ..loops import (
+    Container,
     Remat,
     Stack,
     Static,
+    Unstackable,
     call_layer,
     check_key,
     check_options,
-    check_pair,
     collect,
     hide,
     hide_flags,
     reveal,
+    thread_layer,
+    update_layer,
 )
-from ..tree import check_index, converts, fingerprint, is_traced, outline
+from ..tree import check_index, converts, fingerprint, has_statistics, is_traced, outline
 from ._periods import find_periods
 
 # (x, layer, the layer's state, key) -> (x, what to keep of this layer)
@@ -55,7 +58,7 @@ def roll(layers: Iterable[Any], *, remat: Remat = False, unroll: int = 1) -> "Ro
 
 
 @converts("_parts", hide_flags)
-class Rolled(eqx.Module):
+class Rolled(Container):
     """What `fn.roll` returns. It is called like a Stack, and indexed and iterated like the list.
 
     >>> rolled = fn.roll([jnp.sin, jnp.sin, jnp.cos])
@@ -77,14 +80,29 @@ class Rolled(eqx.Module):
 
         return self._walk(visit, x, None, key)[0]
 
+    def activations(
+        self, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
+    ) -> list[Any]:
+        """Calls the layers, and returns a list of every layer's output."""
+        visit = lambda x, layer, _, key: (call_layer(layer, key, x, *args, **kwargs),) * 2
+        try:
+            return list(self._walk(visit, x, None, key)[1])
+        except Unstackable:  # outputs of unlike shapes keep their layers apart
+            return list(self._apart(list(self))._walk(visit, x, None, key)[1])
+
     def update(
         self, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
     ) -> tuple[Any, "Rolled"]:
-        """As `Stack.update`: each layer returns `(x, layer)`."""
+        """As `Stack.update`: each layer returns `(x, layer)`.
+
+        If some layers have running statistics, only those do, and the rest are called plainly.
+        """
+        marked = has_statistics(self)
 
         def visit(x: PyTree, layer: Any, _: Any, key: Any) -> tuple[PyTree, Any]:
-            out = call_layer(layer, key, x, *args, **kwargs)
-            return check_pair(out, "A layer in `update`", "(output, layer)")
+            if marked and not has_statistics(layer):
+                return call_layer(layer, key, x, *args, **kwargs), layer
+            return update_layer(layer, key, x, *args, **kwargs)
 
         return self._walk(visit, x, None, key)
 
@@ -98,8 +116,7 @@ class Rolled(eqx.Module):
         """
 
         def visit(x: PyTree, layer: Any, part: Any, key: Any) -> tuple[PyTree, Any]:
-            out = call_layer(layer, key, x, part, *args, **kwargs)
-            return check_pair(out, "A layer in `thread`", "(output, state)")
+            return thread_layer(layer, key, x, part, *args, **kwargs)
 
         if not isinstance(state, (list, tuple, Rolled)) or len(state) != len(self):
             raise ValueError(
@@ -111,8 +128,7 @@ class Rolled(eqx.Module):
         try:
             layers, parts = self, self._arrange(list(state))
         except ValueError:  # states of unlike shapes keep their layers apart
-            alone = lambda items: _rolled(items, range(len(items)), self.remat, self.unroll)
-            layers, parts = alone(list(self)), alone(list(state))
+            layers, parts = self._apart(list(self)), self._apart(list(state))
         x, parts = layers._walk(visit, x, parts, key)
         return x, parts if isinstance(state, Rolled) else type(state)(parts)
 
@@ -180,17 +196,25 @@ class Rolled(eqx.Module):
         outputs = []
         for k, (start, part, period, repeats) in enumerate(self._placed()):
             own = None if state is None else state._parts[k]
-            if repeats == 1:
-                x, y = step(1, x, (_reveal(part), _reveal(own), offset + start, None))
-            else:
-                positions = offset + np.arange(
-                    start, start + period * repeats, period, dtype=np.int32
+            positions = np.arange(start, start + period * repeats, period, dtype=np.int32)
+            try:
+                if repeats == 1:
+                    x, y = step(1, x, (_reveal(part), _reveal(own), offset + start, None))
+                else:
+                    # A Static lets the carry change shape, as it may in the list.
+                    xs = part, own, offset + positions, Static([None] * repeats)
+                    x, y = collect(part, functools.partial(step, period), x, xs)
+            except Exception as error:
+                where = "of the period" if is_traced(offset) else "of the rolled list"
+                error.add_note(
+                    f"In {_describe(part, period, repeats)}, from layer {start} {where}."
                 )
-                # A Static lets the carry change shape, as it may in the list.
-                xs = part, own, positions, Static([None] * repeats)
-                x, y = collect(part, functools.partial(step, period), x, xs)
+                raise
             outputs.append(hide(y))
         return x, Rolled(tuple(outputs), self._spans, self.remat, self.unroll)
+
+    def _apart(self, items: Sequence[Any]) -> "Rolled":
+        return _rolled(items, range(len(items)), self.remat, self.unroll)
 
     def _arrange(self, items: Sequence[Any]) -> "Rolled":
         """`items`, one per layer, rolled as the layers are."""

@@ -12,7 +12,7 @@ from . import _xs
 from ._carry import convert
 from ._execute import checkpoint
 from ._iterate import iterate
-from ._op import Arrays, detach, where
+from ._op import Arrays, check_no_manual_axes, detach, where
 from ._options import Remat, check_count
 from ._program import Program
 from ._steps import Step, trace_runs
@@ -55,6 +55,9 @@ def run_stages(
 
     Returns the carry, the number of steps, and the last answer.
     """
+    check_no_manual_axes(
+        jax.tree.leaves((consts, carry, wants, limit)), "a loop that stops on its own"
+    )
     limit = cap if limit is None else limit
 
     def phase(stage: int, args: Arrays, state: Arrays, stop: Any, most: int) -> Arrays:

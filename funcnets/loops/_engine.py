@@ -1,6 +1,5 @@
 """The engine under every loop: trace the steps, plan the segments, run them."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +11,17 @@ from ..tree import fingerprint, first_difference, show_path
 from . import _padding
 from ._execute import Layout, Piece, execute
 from ._failure import as_steps, spoil_outside
+from ._op import check_no_manual_axes
 from ._options import Remat, check_options
+from ._patches import apply_patch, find_patches
 from ._plan import plan
 from ._program import as_array, compile_once
 from ._steps import Body, Step, trace_runs
 from ._xs import Inputs
+
+
+class Unstackable(TypeError):
+    """The steps' outputs differ in structure or shape."""
 
 
 def with_keys(f: Callable[..., Any], key: PRNGKeyArray | None) -> Callable[..., Any]:
@@ -47,6 +52,7 @@ def run(
     padded = valid is not None
     if padded:
         valid, remat = as_steps(valid, "valid", inputs.length), remat or _padding.DEFAULT_REMAT
+        check_no_manual_axes([valid], "`valid=`")
     carry, runs = trace_runs(body, init, inputs, reverse, optional=padded)
     number = {step: i for i, step in enumerate(dict(runs))}
     steps, last = list(number), runs[-1][0]
@@ -59,19 +65,28 @@ def run(
         sources[0] if len(set(sources)) == 1 and not padded else None
         for sources in zip(*(step.forwards for step in steps), strict=True)
     ]
+    programs, patches = [step.program for step in steps], {}
+    if not padded:
+        programs, patches = find_patches(steps, len(inputs.arrays))
+    whole = [k for k, source in enumerate(forwards) if source is None and k not in patches]
+    outputs = [(k, dtypes[k]) for k in whole] + [
+        (k, None) for p in patches.values() for k in p.parts
+    ]
     pieces = [Piece.of(s, number) for s in plan(runs, remat == "nested", detached_steps)]
-    outputs = [(k, dtypes[k]) for k, source in enumerate(forwards) if source is None]
     layout = Layout(tuple(pieces), tuple(outputs), bool(reverse), unroll)
 
-    programs = [step.program for step in steps]
+    def loop(consts: Any, carry: Any, xs: Any, valid: Any) -> Any:
+        carry, ys = execute(programs, layout, remat, consts, carry, xs, valid)
+        ys = dict(zip(dict(outputs), ys, strict=True))
+        patched = {k: apply_patch(xs[p.source], *map(ys.pop, p.parts)) for k, p in patches.items()}
+        return carry, ys | patched
+
     args = [step.consts for step in steps], carry, inputs.arrays, valid
-    loop = functools.partial(execute, programs, layout, remat)
-    carry, ys = compile_once(loop, programs, (layout, fingerprint((remat, unroll))), args)(*args)
+    settings = layout, tuple(patches.items()), fingerprint((remat, unroll))
+    carry, ys = compile_once(loop, programs, settings, args)(*args)
     if padded:
         carry, ys = spoil_outside((carry, ys), valid, "valid", inputs.length)
-
-    computed = iter(ys)
-    ys = [next(computed) if k is None else as_array(inputs.arrays[k]) for k in forwards]
+    ys = [ys[k] if j is None else as_array(inputs.arrays[j]) for k, j in enumerate(forwards)]
     return last.after.skeleton.fill(carry), last.y.fill(ys)
 
 
@@ -80,7 +95,7 @@ def _output_dtypes(steps: list[Step]) -> list[Any]:
     for step in steps[1:]:
         # Shapes and structure must agree. Any dtype will do, so all are shown as one.
         if found := first_difference(steps[0].y_outline("array"), step.y_outline("array")):
-            raise TypeError(
+            raise Unstackable(
                 f"The steps' outputs cannot stack: {show_path('y', found.path)} is {found.left} in "
                 f"one step but {found.right} in another. Give every step's `y` one structure and "
                 "shape, or use `fn.fold` if you need only the carry."

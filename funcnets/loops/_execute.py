@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.interpreters.ad import zeros_like_aval
 from jaxtyping import Array
 
 from ._carry import convert
-from ._op import Arrays, detach
+from ._op import Arrays, detach, zeros
 from ._options import Remat
 from ._padding import when
 from ._plan import Segment
@@ -95,9 +94,7 @@ def _run_piece(
             out = program(*args)
         else:
             skipped = map(convert, carry, program.out_types)
-            out = when(
-                i < valid, program, args, [*skipped, *map(zeros_like_aval, program.out_types[n:])]
-            )
+            out = when(i < valid, program, args, [*skipped, *map(zeros, program.out_types[n:])])
         cast = lambda y, dtype: y if dtype is None else jnp.asarray(y, dtype)
         return out[:n], [cast(out[n + k], dtype) for k, dtype in layout.outputs]
 
@@ -130,7 +127,7 @@ def _run_piece(
         slots, y = choose(k, slots, x, i)
         return (i - 1 if layout.reverse else i + 1, slots), y
 
-    slots = [carry, *([zeros_like_aval(t) for t in types] for types in piece.slots[1:])]
+    slots = [carry, *([zeros(t) for t in types] for types in piece.slots[1:])]
     (_, slots), ys = _scan(body, (first, slots), (order, xs), piece, layout)
     return slots[piece.branches[piece.order[-1] if piece.order else 0].writes], ys
 

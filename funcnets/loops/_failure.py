@@ -71,8 +71,8 @@ def as_steps(n: Any, name: str, most: int) -> Any:
         or not jnp.issubdtype(jnp.result_type(n), jnp.integer)
     ):
         raise TypeError(
-            f"`{name}` must be one integer, but is {outline(n)!r}. For one per example, put the "
-            "loop under `jax.vmap`."
+            f"`{name}` must be one integer, but is {outline(n)!r}. For a mask, pass `mask.sum()`. "
+            "For one count per example, put the loop under `jax.vmap`."
         )
     if is_traced(n):
         return jnp.clip(jnp.asarray(n, int), -1, most + 1).astype(jnp.int32)

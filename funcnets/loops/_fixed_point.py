@@ -12,7 +12,18 @@ from ..tree import fingerprint, is_traced
 from . import _dynamic
 from ._carry import convert
 from ._failure import Report, Result, nan_if, raise_if
-from ._op import Arrays, Op, Sparse, detach, jvp_of, replace, scatter, select, where
+from ._op import (
+    Arrays,
+    Op,
+    Sparse,
+    check_no_manual_axes,
+    detach,
+    jvp_of,
+    replace,
+    scatter,
+    select,
+    where,
+)
 from ._program import Program, compile_once
 from ._signature import check_body
 from ._solvers import Anderson, Solver, largest
@@ -49,18 +60,27 @@ def fixed_point(
     """
     check_body(f, None, "`fn.fixed_point`", positional=1)
     cap = _dynamic.check_cap(max_steps, "`fn.fixed_point`")
-    if not (solver is None or isinstance(solver, Anderson) or hasattr(solver, "terminate")):
+    if not (solver is None or isinstance(solver, Anderson) or _is_optimistix(solver)):
         raise TypeError(
             f"`solver` must be None, `fn.Anderson()` or an Optimistix solver, but is {solver!r}."
         )
     method = Solver(solver, _tolerance(rtol, "rtol"), _tolerance(atol, "atol"), cap)
     z, (*_, step) = _dynamic.trace_stages(lambda z, _: f(z), init)
 
+    if not z:  # Python values that `f` leaves as they are
+        return Result(init, jnp.int32(1), jnp.array(True))
+    check_no_manual_axes([*step.consts, *z], "`fn.fixed_point`")
     problem = _Problem(step.program, len(step.consts), method, bool(throw))
     solve = compile_once(problem.solve, [step.program], problem.settings, (step.consts, z))
     out, failed, excess = solve(step.consts, z)
     if throw:
-        out = raise_if(out, failed, Report(_did_not_converge, ("solve", cap)), out[-2], excess)
+        out = raise_if(
+            out,
+            failed,
+            Report(_did_not_converge, ("solve", cap, step.after.names())),
+            out[-2],
+            excess,
+        )
     *z, steps, converged = out
     return Result(step.after.skeleton.fill(z), steps, converged)
 
@@ -69,13 +89,18 @@ class _Problem:
     def __init__(self, f: Program, n_consts: int, solver: Solver, throw: bool):
         self.f, self.n_consts, self.solver, self.throw = f, n_consts, solver, throw
         self.settings = "fixed_point", n_consts, fingerprint(solver), throw
-        types = [*f.out_types, jax.typeof(np.int32(0)), jax.typeof(np.float32(0))]
+        types = [
+            *f.out_types,
+            jax.typeof(np.int32(0)),
+            jax.typeof(np.zeros(len(f.out_types), np.float32)),
+        ]
         self.op = Op(self._run, types, f.jaxpr, self.settings, jvp=self._jvp)
 
     def solve(self, consts: Arrays, z: Arrays) -> tuple[Arrays, Array, Array]:
         # Where the search starts does not move the answer.
         *z, steps, excess = self.op(*consts, *map(detach, map(convert, z, self.f.out_types)))
-        return [*z, steps, excess <= 1], ~(excess <= 1), excess
+        converged = (excess <= 1).all()
+        return [*z, steps, converged], ~converged, excess
 
     def _apply(self, consts: Any, z: Arrays) -> Arrays:
         return self.f(*consts, *z, np.int32(0))
@@ -89,7 +114,7 @@ class _Problem:
         """The tangent `t` solves `t = J t + b`, where `b` is how the constants move `f(z)`."""
         outs = self.op(*primals)
         consts, (*z, _, excess) = primals[: self.n_consts], outs
-        found = excess <= 1
+        found = (excess <= 1).all()
         # A solve that diverged must not put NaN in the gradient of a loss that leaves it out.
         z = [
             where(found, x, detach(start))
@@ -124,12 +149,18 @@ class _Problem:
         b = [(x / scale).astype(x.dtype) for x in b]
         t, steps, excess = self.solver.solve(lambda t: list(map(jnp.add, product(t), b)), b)
         t = [jnp.where(size > 0, x * scale, 0).astype(x.dtype) for x in t]
-        failed = (size > 0) & ~(excess <= 1)
+        failed = (size > 0) & ~(excess <= 1).all()
         if self.throw:
-            report = Report(_did_not_converge, ("solve for the derivative", self.solver.max_steps))
+            report = Report(
+                _did_not_converge, ("solve for the derivative", self.solver.max_steps, ())
+            )
             return raise_if(t, failed, report, steps, excess)
         used = size > 0 if adjoint else True
         return [nan_if(failed | (used & ~found), x) for x in t]
+
+
+def _is_optimistix(solver: Any) -> bool:
+    return isinstance(solver, eqx.Module) and hasattr(solver, "terminate")
 
 
 def _tolerance(value: Any, name: str) -> float | None:
@@ -138,16 +169,19 @@ def _tolerance(value: Any, name: str) -> float | None:
     return None if value is None else float(value)
 
 
-def _did_not_converge(what: str, cap: int, steps: int, excess: float) -> str:
-    if np.isnan(excess):
+def _did_not_converge(what: str, cap: int, names: tuple[str, ...], steps: int, excess: Any) -> str:
+    worst = int(np.argmax(excess))  # the first NaN, if there is one
+    leaf = f"`z{names[worst]}`" if names else "it"
+    if np.isnan(excess[worst]):
         cause = (
-            f"it diverged or met NaN, at step {steps}. Check the inputs for NaN, and make `f` a "
-            "contraction (with smaller weights, say) or try `solver=fn.Anderson()`"
+            f"{leaf} diverged or met NaN, at step {steps}. Check the inputs for NaN, and make `f` "
+            "a contraction with one fixed point: use smaller weights, and no residual connection"
         )
     else:
+        fix = "Raise `max_steps`" if steps >= cap else "Tighten the solver's own tolerances"
         cause = (
-            f"after {steps} of max_steps={cap} steps, the change per step is still {excess:.3g} "
-            "times the tolerance. Raise `max_steps`, loosen `rtol`, or try `solver=fn.Anderson()`"
+            f"after {steps} of max_steps={cap} steps, {leaf} still changes by {excess[worst]:.3g} "
+            f"times the tolerance. {fix}, loosen `rtol`, or if it is only slow try `fn.Anderson()`"
         )
     return (
         f"The {what} in `fn.fixed_point` did not converge: {cause}. With `throw=False`, you get "

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters.ad import zeros_like_aval
 from jaxtyping import Array
 
 from ._op import (
@@ -27,6 +26,7 @@ from ._op import (
     scatter,
     select,
     where,
+    zeros,
 )
 from ._program import Program, trace
 from ._tape import Tape
@@ -99,7 +99,7 @@ class _Loop:
         moving = self.spread([t is not None for t in tangents], self.moved)
         tape = Tape(self.step, self.n_consts, self.cap, moving)
         outs, n_state = self.recorder(tape)(*primals), len(self.step.out_types)
-        zero = lambda x: zeros_like_aval(jax.typeof(x).to_tangent_aval())
+        zero = lambda x: zeros(jax.typeof(x).to_tangent_aval())
         pairs = select(list(zip(primals, tangents, strict=True)), moving)
         pushed = self.push(tape, len(outs) - n_state)(
             *primals, *outs[n_state:], *(zero(x) if t is None else t for x, t in pairs)

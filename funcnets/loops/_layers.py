@@ -15,9 +15,10 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from ..tree import ArrayType, Fixed, fingerprint, first_difference, outline, show_path, unwrap
+from ._container import Container
 
 
-class Stored(eqx.Module):
+class Stored(Container):
     """The base of Stack, by which this file knows a nested one."""
 
 

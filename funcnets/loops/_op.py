@@ -27,12 +27,23 @@ class Batch:
 
     name: Hashable
     size: int
+    mesh_axis: Any  # what it is sharded over, under explicit sharding
 
     def map(self, f: Callable[..., Any], in_axes: Any, out_axes: Any = 0) -> Callable[..., Any]:
         return jax.vmap(f, in_axes, out_axes, axis_name=self.name, axis_size=self.size)
 
     def broadcast(self, x: Array, axis: int | None) -> Array:
-        return x if axis == 0 else self.map(lambda x: x, None)(x)
+        if axis == 0:
+            return x
+        kind = self.batched(jax.typeof(x))
+        return jnp.broadcast_to(
+            x, kind.shape, out_sharding=kind.sharding if self.mesh_axis else None
+        )
+
+    def batched(self, kind: Any) -> Any:
+        if self.mesh_axis:
+            kind = kind.update(sharding=kind.sharding.update(mesh=jax.sharding.get_abstract_mesh()))
+        return unmapped_aval(self.size, 0, kind, self.mesh_axis)
 
     def is_named_in(self, jaxpr: Jaxpr | None) -> bool:
         """Whether a collective, or `axis_index`, there makes values differ along this axis."""
@@ -71,7 +82,7 @@ class Op:
 
         return Op(
             run=batch.map(self.run_example or self.run, axes),
-            out_types=[unmapped_aval(batch.size, 0, t) for t in self.out_types],
+            out_types=list(map(batch.batched, self.out_types)),
             source=self.source,
             settings=(self.settings, batch.name, axes),
             jvp=self.jvp and batch.map(self.jvp, (list(axes), list(axes))),
@@ -122,15 +133,22 @@ def batch_max(x: Array) -> Array:
     return Op(lambda x: [x], [jax.typeof(x)], None, "batch_max", batch=rule)(x)[0]
 
 
+def zeros(kind: Any) -> Array:
+    """Zeros of an abstract type, its sharding included."""
+    if jnp.issubdtype(
+        kind.dtype, jax.dtypes.prng_key
+    ):  # JAX would give one key, whatever the shape
+        return jnp.zeros(kind.shape, kind.dtype)
+    return ad.zeros_like_aval(kind)
+
+
 def detach(x: Array) -> Array:
     return jax.lax.stop_gradient(x) if eqx.is_inexact_array(x) else x
 
 
 def where(chosen: Array, x: Array, y: Array) -> Array:
     """`jnp.where` with the condition on the leading axes."""
-    shape = jnp.shape(x)
-    chosen = jax.lax.broadcast_in_dim(chosen, shape, tuple(range(jnp.ndim(chosen))))
-    return jax.lax.select(chosen, x, y)
+    return jnp.where(jax.lax.expand_dims(chosen, range(jnp.ndim(chosen), jnp.ndim(x))), x, y)
 
 
 def borrow(active: Array, x: Array) -> Array:
@@ -139,7 +157,27 @@ def borrow(active: Array, x: Array) -> Array:
     What is computed for them is then as finite as some real computation is. Masking the result
     alone would leave their NaNs in the gradient, as `0 * NaN`.
     """
-    return where(active, x, jnp.broadcast_to(detach(x)[jnp.argmax(active)], x.shape))
+    lender = whole_first_axis(detach(x))[jnp.argmax(whole_first_axis(active))]
+    return where(active, x, lender[None])
+
+
+def whole_first_axis(array: Array) -> Array:
+    """Explicit sharding refuses to slice or scan a sharded axis, so every device gets all of it."""
+    if not isinstance(array, jax.Array) or (sharding := jax.typeof(array).sharding).spec[0] is None:
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=jax.P(None, *sharding.spec[1:])))
+
+
+def check_no_manual_axes(arrays: Sequence[Any], owner: str) -> None:
+    """With `check_vma`, JAX sums a weight's gradient over devices inside each step.
+
+    Devices that take different numbers of steps would then wait for each other forever.
+    """
+    if any(jax.typeof(x).manual_axis_type.varying for x in arrays):
+        raise NotImplementedError(
+            f"Inside `jax.shard_map`, {owner} needs `check_vma=False`. Pass that, or use `jax.jit` "
+            "on sharded arrays."
+        )
 
 
 op_p = Primitive("funcnets")
@@ -172,7 +210,7 @@ def _transpose(cotangents: Any, *args: Any, op: Op, **_: Any) -> Sparse:
 
 
 def _batch(axis: Any, args: Any, dims: Any, *, op: Op, **_: Any) -> tuple[Arrays, Any]:
-    batch = Batch(axis.name, axis.size)
+    batch = Batch(axis.name, axis.size, axis.explicit_mesh_axis)
     axes = tuple(None if dim is None else 0 for dim in dims)
     if 0 not in axes and not batch.is_named_in(op.source):
         return op(*args), [None] * len(op.out_types)

@@ -5,8 +5,8 @@ import equinox as eqx
 import jax
 from jaxtyping import ArrayLike, Int, PRNGKeyArray, PyTree
 
-from ..tree import outline
 from . import _engine, _layers, _stack, _xs
+from ._container import check_pair
 from ._options import Remat, check_options
 from ._signature import check_body
 
@@ -99,12 +99,3 @@ class Threaded(NamedTuple):
 
     stack: Any
     state: PyTree
-
-
-def check_pair(out: Any, who: str, expected: str) -> tuple[Any, Any]:
-    if not isinstance(out, (tuple, list)) or len(out) != 2:
-        raise TypeError(
-            f"{who} must return a pair `{expected}`, but returned {outline(out)!r}. For steps that "
-            "return the carry alone, use `fn.fold` or call the stack itself."
-        )
-    return out[0], out[1]

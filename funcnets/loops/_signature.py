@@ -35,11 +35,6 @@ def key_argument(f: Any, key: PRNGKeyArray | None, positional: int) -> dict[str,
     return {"key": key} if takes and key is not None else {}
 
 
-def call_layer(layer: Any, key: PRNGKeyArray | None, /, *args: Any, **kwargs: Any) -> Any:
-    """Calls a container's layer, with the key if it takes one."""
-    return layer(*args, **kwargs, **key_argument(layer, key, len(args)))
-
-
 def check_body(f: Any, key: PRNGKeyArray | None, owner: str, positional: int) -> None:
     """A loop, unlike a container, has one body: a key that it cannot take is a mistake."""
     if not callable(f):
@@ -67,7 +62,7 @@ def _key_use(f: Any, positional: int) -> tuple[bool, bool]:
     except (TypeError, ValueError):  # built in, or not callable
         return False, False
     key = parameters.get("key")
-    if key is None:
+    if key is None or key.kind is key.VAR_KEYWORD:
         return any(p.kind is p.VAR_KEYWORD for p in parameters.values()), False
     takes = key.kind is key.KEYWORD_ONLY or (
         key.kind is key.POSITIONAL_OR_KEYWORD and "key" not in list(parameters)[:positional]

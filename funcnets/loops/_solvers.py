@@ -36,7 +36,7 @@ class Anderson:
 class Solution(NamedTuple):
     z: Arrays
     steps: Array
-    excess: Array  # the last change as a multiple of the tolerance, so 1 or less is converged
+    excess: Array  # per leaf, the last change over the tolerance: 1 or less is converged
 
 
 class Solver(NamedTuple):
@@ -56,42 +56,69 @@ class Solver(NamedTuple):
             lambda z, _: f(z), self.method, z, max_steps=self.max_steps, throw=False
         )
         # Judged by our own test, since a minimiser may succeed where there is no fixed point.
-        steps = jnp.int32(found.stats["num_steps"])
-        return Solution(found.value, steps, self._excess(found.value, f(found.value)))
+        steps, first = jnp.int32(found.stats["num_steps"]), self._measure(z, f(z))
+        last = self._measure(found.value, f(found.value))
+        return Solution(found.value, steps, _judge(last, first.change, first.noise))
 
     def _iterate(self, f: Function, z: Arrays, memory: Any, propose: Any) -> Solution:
-        def body(carry: tuple[Solution, Any]) -> tuple[Solution, Any]:
-            (z, steps, _), memory = carry
+        def body(carry: Any) -> Any:
+            (z, steps, _), memory, peak, first_noise = carry
             new = f(z)
-            excess = self._excess(z, new)
-            memory, guess = propose(memory, z, new, steps)
-            z = (
-                new
-                if guess is new
-                else [jnp.where(excess > 1, *p) for p in zip(guess, new, strict=True)]
+            now = self._measure(z, new)
+            peak, first_noise = (
+                jnp.maximum(peak, now.change),
+                jnp.where(steps == 0, now.noise, first_noise),
             )
-            return Solution(z, steps + 1, excess), memory
+            excess = _judge(now, peak, first_noise)
+            memory, guess = propose(memory, z, new, steps)
+            if guess is not new:
+                new = [jnp.where(excess.max() > 1, *pair) for pair in zip(guess, new, strict=True)]
+            return Solution(new, steps + 1, excess), memory, peak, first_noise
 
-        more = lambda carry: (carry[0].excess > 1) & (carry[0].steps < self.max_steps)  # not if NaN
-        return lax.while_loop(
-            more, body, (Solution(z, jnp.int32(0), jnp.float32(jnp.inf)), memory)
-        )[0]
+        def more(carry: Any) -> Array:
+            _, steps, excess = carry[0]
+            return (excess > 1).any() & ~jnp.isnan(excess).any() & (steps < self.max_steps)
 
-    def _excess(self, old: Arrays, new: Arrays) -> Array:
-        """NaN if a value is not finite."""
-        excess = jnp.float32(0)
+        zeros = jnp.zeros(len(z), jnp.result_type(float))
+        start = Solution(z, jnp.int32(0), jnp.full(len(z), jnp.inf, jnp.float32))
+        return lax.while_loop(more, body, (start, memory, zeros, zeros))[0]
+
+    def _measure(self, old: Arrays, new: Arrays) -> "_Measures":
+        rows = []
         for a, b in zip(old, new, strict=True):
             if not eqx.is_inexact_array(b):
-                excess = jnp.maximum(excess, jnp.where((a != b).any(), jnp.inf, 0))
+                rows.append(((a != b).any().astype(float), 0.0, 0.0))
                 continue
             rtol, atol = default_tolerances(b.dtype)
             rtol = rtol if self.rtol is None else self.rtol
             atol = atol if self.atol is None else self.atol
-            change, size = largest(_widen(b) - _widen(a)), largest(b)
-            ratio = jnp.where(change == 0, 0, change / (atol + rtol * size))
-            ratio = jnp.where(jnp.isfinite(change + size), ratio, jnp.nan)
-            excess = jnp.maximum(excess, ratio.astype(jnp.float32))
-        return excess
+            # Elements at rest, such as a mask of -1e9, loosen the tolerance only a little.
+            size, moving = largest(b), largest(jnp.where(a == b, 0, b))
+            rows.append(
+                (
+                    largest(_widen(b) - _widen(a)),
+                    atol + rtol * jnp.minimum(size, 16 * moving),
+                    rtol * size,
+                )
+            )
+        columns = zip(*rows, strict=True)
+        return _Measures(*(jnp.stack([jnp.asarray(x, float) for x in c]) for c in columns))
+
+
+class _Measures(NamedTuple):
+    """Per leaf: the largest change in a step, the change allowed, and `rtol` times the size."""
+
+    change: Array
+    tolerance: Array
+    noise: Array
+
+
+def _judge(now: _Measures, peak: Array, first_noise: Array) -> Array:
+    """Each leaf's change as a multiple of its tolerance, or NaN if the solve has diverged."""
+    excess = jnp.where(now.change == 0, 0, now.change / now.tolerance)
+    # A state that runs away gets so large that even its biggest step passes as rounding noise.
+    ran_away = (excess <= 1).all() & (now.noise > 2 * first_noise) & (2 * now.noise > peak)
+    return jnp.where(jnp.isfinite(now.change) & ~ran_away, excess, jnp.nan).astype(jnp.float32)
 
 
 def default_tolerances(dtype: Any) -> tuple[float, float]:

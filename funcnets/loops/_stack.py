@@ -17,9 +17,10 @@ from ..tree import (
     watch_outside,
 )
 from . import _layers
+from ._container import call_layer, thread_layer, update_layer
 from ._layers import PerLayer, Ranks, Stored, reveal
 from ._options import Remat, check_count, check_options
-from ._signature import call_layer, check_key
+from ._signature import check_key
 
 Layer = TypeVar("Layer")
 
@@ -80,6 +81,17 @@ class Stack(Stored, Generic[Layer]):
 
         return self._scan(step, x, self, key)[0] if self._length else x
 
+    def activations(
+        self, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
+    ) -> PyTree:
+        """Calls the stack, and returns every layer's output, stacked. The last is the stack's."""
+
+        def step(x: PyTree, layer: Any, key: PRNGKeyArray | None = None) -> tuple[PyTree, PyTree]:
+            x = call_layer(layer, key, x, *args, **kwargs)
+            return x, x
+
+        return self._scan(step, x, self, key)[1]
+
     def update(
         self, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
     ) -> tuple[Any, "Stack[Layer]"]:
@@ -90,8 +102,7 @@ class Stack(Stored, Generic[Layer]):
         """
 
         def step(x: PyTree, layer: Any, key: PRNGKeyArray | None = None) -> tuple[PyTree, Any]:
-            out = call_layer(layer, key, x, *args, **kwargs)
-            return _scan.check_pair(out, "A layer in `stack.update`", "(output, layer)")
+            return update_layer(layer, key, x, *args, **kwargs)
 
         return collect(self, step, x, self, key) if self._length else (x, self)
 
@@ -107,9 +118,7 @@ class Stack(Stored, Generic[Layer]):
         """
 
         def step(x: PyTree, pair: Any, key: PRNGKeyArray | None = None) -> tuple[PyTree, Any]:
-            layer, part = pair
-            out = call_layer(layer, key, x, part, *args, **kwargs)
-            return _scan.check_pair(out, "A layer in `stack.thread`", "(output, state)")
+            return thread_layer(pair.stack, key, x, pair.state, *args, **kwargs)
 
         if not self._length:
             return x, state

@@ -15,11 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import unmapped_aval
-from jax.interpreters.ad import zeros_like_aval
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array
 
-from ._op import Arrays, Sparse, batch_max, replace, select, where
+from ._op import Arrays, Sparse, batch_max, replace, select, where, zeros
 from ._program import Program, trace
 
 _BASE = 32
@@ -63,7 +62,7 @@ class Tape:
     def record(self, *args: Array, masked: bool = False) -> Arrays:
         """The final state, the number of steps, and the tape. Under `vmap`, pass `masked`."""
         consts, state = list(args[: self.n_consts]), list(args[self.n_consts :])
-        tape = (list(map(zeros_like_aval, t)) for t in (self.residual_types, self.saved_types))
+        tape = (list(map(zeros, t)) for t in (self.residual_types, self.saved_types))
         state, steps, residuals, saved = self._play(consts, state, 0, None, *tape, masked=masked)
         return [*state, steps, *residuals, *saved]
 
@@ -99,7 +98,7 @@ class Tape:
             return chunk - 1, lax.while_loop(_counting, body, (top, pulled))[1], residuals, saved
 
         given = zip(types, [None] * n_sums + cotangents, strict=True)
-        pulled = [zeros_like_aval(t) if c is None else c for t, c in given]
+        pulled = [zeros(t) if c is None else c for t, c in given]
         return lax.while_loop(_counting, back_chunk, (last, pulled, residuals, saved))[1]
 
     def _play(
@@ -170,5 +169,7 @@ def _read(buffers: Arrays, i: Any) -> Arrays:
 
 
 def _write(buffers: Arrays, i: Any, values: Arrays) -> Arrays:
-    put = lambda b, x: lax.dynamic_update_index_in_dim(b, x, i, 0, allow_negative_indices=False)
+    put = lambda b, x: lax.dynamic_update_slice_in_dim(
+        b, x[None], i, 0, allow_negative_indices=False
+    )
     return list(map(put, buffers, values))

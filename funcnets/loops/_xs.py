@@ -6,11 +6,12 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from ..tree import fingerprint, show_path, split
+from ._container import Container
 from ._layers import PerLayer, Stored, reveal
+from ._op import whole_first_axis
 from ._options import check_count
 from ._static import Static
 
@@ -77,6 +78,11 @@ def read(xs: PyTree, length: int | None, length_name: str = "length") -> Inputs:
                 layers = x._checked()  # pyright: ignore[reportAttributeAccessIssue]
                 blank |= layers is None
                 return reveal(layers, as_array)
+            if isinstance(x, Container):
+                raise TypeError(
+                    f"{show_path('xs', path)} is a {type(x).__name__}, whose layers a loop cannot "
+                    "step through. Call it, close over it, or loop over a `fn.Stack`."
+                )
             if isinstance(x, eqx.Module):
                 return visit(path, x, True)
             if eqx.is_array(x) and x.ndim:
@@ -90,7 +96,7 @@ def read(xs: PyTree, length: int | None, length_name: str = "length") -> Inputs:
                 )
             return x
 
-        is_leaf = lambda x: isinstance(x, (Static, Stored) if in_module else eqx.Module)
+        is_leaf = lambda x: isinstance(x, (Static, Container) if in_module else eqx.Module)
         return jax.tree.map_with_path(node, tree, is_leaf=is_leaf)
 
     arrays, skeleton = split(visit((), xs, False))
@@ -102,7 +108,7 @@ def read(xs: PyTree, length: int | None, length_name: str = "length") -> Inputs:
         return skeleton.treedef.unflatten([next(slices) if old is None else x for old, x in pairs])
 
     n = _common_length(lengths, length_name)
-    return Inputs(n, [_gather_steps(array) for array in arrays], statics, at, floats, blank)
+    return Inputs(n, list(map(whole_first_axis, arrays)), statics, at, floats, blank)
 
 
 class _Slot:
@@ -129,13 +135,3 @@ def _common_length(lengths: list[tuple[Any, int]], length_name: str) -> int:
                 "steps share."
             )
     return lengths[0][1]
-
-
-def _gather_steps(array: Array) -> Array:
-    """Explicit sharding refuses to scan over a sharded axis, so every device gets every step."""
-    if not isinstance(array, jnp.ndarray):
-        return array
-    sharding = jax.typeof(array).sharding
-    if sharding.spec[0] is None:
-        return array
-    return jax.sharding.reshard(array, sharding.update(spec=jax.P(None, *sharding.spec[1:])))

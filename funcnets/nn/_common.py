@@ -1,23 +1,65 @@
 """What the layers share."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from ..loops import check_key, initialise
+from ..tree import Fixed, converts
 
 Initializer = Callable[..., Array]
 DType = Any
+Sizes = int | Sequence[int]
+
+LECUN_NORMAL = jax.nn.initializers.lecun_normal()
+
+# Lets `eqx.nn.inference_mode` switch a layer without leaving a bool among its leaves.
+has_inference_flag = converts("inference", lambda x: Fixed(x) if type(x) is bool else x)
+
+
+def as_tuple(sizes: Sizes, rank: int = 1) -> tuple[int, ...]:
+    return tuple(map(int, sizes)) if isinstance(sizes, Sequence) else (int(sizes),) * rank
+
+
+def kernel_and_bias(
+    owner: Any,
+    key: PRNGKeyArray,
+    dtype: DType,
+    kernel: tuple[Initializer, tuple[int, ...]],
+    bias: tuple[Initializer, tuple[int, ...]] | None,
+    seen_as: tuple[int, ...] | None = None,
+) -> tuple[Array, Array | None]:
+    """Draws both from an initialiser and a shape. The kernel's initialiser sees `seen_as`."""
+    check_key(key, type(owner).__name__)
+
+    def draw() -> tuple[Array, Array | None]:
+        # Not a split: the usual bias ignores its key, and then none is compiled.
+        bias_key = jax.random.fold_in(key, 1)
+        drawn = bias and bias[0](bias_key, (math.prod(bias[1]),), dtype).reshape(bias[1])
+        return kernel[0](key, seen_as or kernel[1], dtype).reshape(kernel[1]), drawn
+
+    return initialise(draw)
+
+
+def common_dtype(dtype: DType, *arrays: ArrayLike | None) -> DType:
+    """`dtype`, or without one the arrays' common floating type."""
+    if dtype is None:
+        dtype = jnp.result_type(*(x for x in arrays if x is not None))
+    return dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.dtype(jnp.float32)
 
 
 def promote(dtype: DType, *arrays: ArrayLike | None) -> list[Any]:
-    """Casts to `dtype`, or without one to the arrays' common floating type."""
-    if dtype is None:
-        dtype = jnp.result_type(*(x for x in arrays if x is not None))
-        if not jnp.issubdtype(dtype, jnp.inexact):
-            dtype = jnp.float32
+    dtype = common_dtype(dtype, *arrays)
     return [None if x is None else jnp.asarray(x, dtype) for x in arrays]
+
+
+def widened(dtype: DType) -> DType:
+    """The dtype to reduce in: float32 or wider."""
+    return dtype if jnp.dtype(dtype).itemsize >= 4 else jnp.float32
 
 
 def optional_dtype(dtype: DType) -> DType:
@@ -25,9 +67,13 @@ def optional_dtype(dtype: DType) -> DType:
     return None if dtype is None else jnp.dtype(dtype)
 
 
-def along_features(parameter: Array, x: Array) -> Array:
-    """Lines a parameter up with the last axes of `x`, also under strict rank promotion."""
-    return jax.lax.expand_dims(parameter, range(x.ndim - parameter.ndim))
+def to_rank(x: Array, rank: int) -> Array:
+    """Adds leading axes, as broadcasting would if strict rank promotion let it."""
+    return jax.lax.expand_dims(x, range(rank - x.ndim))
+
+
+def add_bias(y: Array, bias: Array | None) -> Array:
+    return y if bias is None else y + to_rank(bias, y.ndim)
 
 
 def check_features(layer: Any, x: ArrayLike, expected: int) -> None:
@@ -35,7 +81,8 @@ def check_features(layer: Any, x: ArrayLike, expected: int) -> None:
     if shape[-1:] != (expected,):
         fix = f"Build the layer for {shape[-1]} features." if shape else "Add a feature axis."
         if expected in shape:
-            fix = "Features go last: move that axis to the end with `jnp.moveaxis`."
+            axis = shape.index(expected, int(expected in shape[1:]))
+            fix = f"Features and channels go last: use `jnp.moveaxis(x, {axis}, -1)`."
         raise ValueError(
             f"{type(layer).__name__} expects {expected} features on the last axis, but its input "
             f"has shape {shape}. {fix}"

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ..tree import Fixed, Frozen, converts, is_traced, unwrap
+from ._common import has_inference_flag
 
 
 @converts("rate", lambda rate: Fixed(rate) if type(rate) is float else rate)
-@converts("inference", lambda flag: Fixed(flag) if type(flag) is bool else flag)
+@has_inference_flag
 class Dropout(eqx.Module):
     """Zeroes each element with probability `rate`, and scales the rest to keep the mean.
 
@@ -41,11 +42,15 @@ class Dropout(eqx.Module):
         self.inference = bool(inference)
         self.broadcast_dims = tuple(broadcast_dims)
 
+    @property
+    def is_active(self) -> bool:
+        return not (self.inference or (isinstance(self.rate, Fixed) and self.rate == 0))
+
     def __call__(
         self, x: Float[ArrayLike, "..."], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "..."]:
         x, rate = jnp.asarray(x), unwrap(self.rate)
-        if self.inference or (isinstance(rate, float) and rate == 0):
+        if not self.is_active:
             return x
         if key is None:
             raise TypeError(

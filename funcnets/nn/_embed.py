@@ -3,9 +3,8 @@ import jax.numpy as jnp
 from jax.nn import initializers
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from ..loops import check_key, initialise
 from ..tree import check_index, take
-from ._common import DType, Initializer, optional_dtype, promote
+from ._common import DType, Initializer, check_features, kernel_and_bias, optional_dtype, promote
 
 _NORMAL = initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
 
@@ -30,10 +29,8 @@ class Embed(eqx.Module):
         embedding_init: Initializer = _NORMAL,
         key: PRNGKeyArray,
     ):
-        check_key(key, "Embed")
-        self.embedding = initialise(
-            lambda: embedding_init(key, (num_embeddings, features), param_dtype)
-        )
+        table = embedding_init, (num_embeddings, features)
+        self.embedding, _ = kernel_and_bias(self, key, param_dtype, table, None)
         self.dtype = optional_dtype(dtype)
 
     def __call__(self, tokens: Int[ArrayLike, "*batch"]) -> Float[Array, "*batch features"]:
@@ -41,3 +38,8 @@ class Embed(eqx.Module):
         name = f"an embedding of {size} tokens"
         (vectors,) = take([self.embedding], check_index(tokens, size, name), size, name)
         return promote(self.dtype, vectors)[0]
+
+    def attend(self, query: Float[ArrayLike, "*batch features"]) -> Float[Array, "*batch tokens"]:
+        """The product with every token's vector: the logits of an output layer tied to this one."""
+        check_features(self, query, self.embedding.shape[1])
+        return jnp.inner(*promote(self.dtype, query, self.embedding))

@@ -1,68 +1,105 @@
+import math
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.nn import initializers
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from ..loops import check_key, initialise
-from ._common import DType, Initializer, along_features, check_features, optional_dtype, promote
-
-_LECUN_NORMAL = initializers.lecun_normal()
+from ._common import (
+    LECUN_NORMAL,
+    DType,
+    Initializer,
+    Sizes,
+    add_bias,
+    as_tuple,
+    check_features,
+    kernel_and_bias,
+    optional_dtype,
+    promote,
+)
 
 
 class Linear(eqx.Module):
     """`x @ kernel + bias` over the last axis.
 
-    `param_dtype` is how the parameters are stored. `dtype` is what the layer computes in; by
-    default, the common type of the input and the parameters.
+    Either size may be a tuple, for several axes. `axis` picks input axes other than the last
+    ones; the output's features always come last. `param_dtype` is how the parameters are stored.
+    `dtype` is what the layer computes in; by default, the common type of input and parameters.
 
     >>> fn.nn.Linear(4, 8, key=jax.random.key(0))(jnp.ones((2, 3, 4))).shape
     (2, 3, 8)
+    >>> fn.nn.Linear((3, 4), (5, 6), key=jax.random.key(0))(jnp.ones((2, 3, 4))).shape
+    (2, 5, 6)
     """
 
-    kernel: Float[Array, "in out"]
-    bias: Float[Array, " out"] | None
+    kernel: Float[Array, "..."]
+    bias: Float[Array, "..."] | None
+    axis: tuple[int, ...] = eqx.field(static=True)
     dtype: DType = eqx.field(static=True)
     precision: jax.lax.PrecisionLike = eqx.field(static=True)
 
     def __init__(
         self,
-        in_features: int,
-        out_features: int,
+        in_features: Sizes,
+        out_features: Sizes,
         *,
+        axis: Sizes | None = None,
         use_bias: bool = True,
         dtype: DType = None,
         param_dtype: DType = jnp.float32,
         precision: jax.lax.PrecisionLike = None,
-        kernel_init: Initializer = _LECUN_NORMAL,
+        kernel_init: Initializer = LECUN_NORMAL,
         bias_init: Initializer = initializers.zeros,
         key: PRNGKeyArray,
     ):
-        check_key(key, "Linear")
-
-        def parameters() -> tuple[Array, Array | None]:
-            # Not a split: the usual bias ignores its key, and then none is compiled.
-            bias = (
-                bias_init(jax.random.fold_in(key, 1), (out_features,), param_dtype)
-                if use_bias
-                else None
-            )
-            return kernel_init(key, (in_features, out_features), param_dtype), bias
-
-        self.kernel, self.bias = initialise(parameters)
+        ins, outs = as_tuple(in_features), as_tuple(out_features)
+        self.axis = tuple(range(-len(ins), 0)) if axis is None else as_tuple(axis)
+        if len(self.axis) != len(ins):
+            raise ValueError(f"Linear needs one axis per size in {ins}, but `axis` is {axis}.")
+        self.kernel, self.bias = kernel_and_bias(
+            self,
+            key,
+            param_dtype,
+            kernel=(kernel_init, ins + outs),
+            bias=(bias_init, outs) if use_bias else None,
+            seen_as=(math.prod(ins), math.prod(outs)),
+        )
         self.dtype = optional_dtype(dtype)
         self.precision = precision
 
     @property
-    def in_features(self) -> int:
-        return self.kernel.shape[0]
+    def in_features(self) -> Sizes:
+        return _sizes(self.kernel.shape[: len(self.axis)])
 
     @property
-    def out_features(self) -> int:
-        return self.kernel.shape[1]
+    def out_features(self) -> Sizes:
+        return _sizes(self.kernel.shape[len(self.axis) :])
 
-    def __call__(self, x: Float[ArrayLike, "*batch in"]) -> Float[Array, "*batch out"]:
-        check_features(self, x, self.in_features)
+    def __call__(self, x: Float[ArrayLike, "..."]) -> Float[Array, "..."]:
         x, kernel, bias = promote(self.dtype, x, self.kernel, self.bias)
-        y = jnp.dot(x, kernel, precision=self.precision)
-        return y if bias is None else y + along_features(bias, y)
+        return add_bias(contract(self, x, kernel, self.axis, self.precision), bias)
+
+
+def contract(
+    layer: eqx.Module,
+    x: Array,
+    kernel: Array,
+    axis: tuple[int, ...],
+    precision: jax.lax.PrecisionLike,
+) -> Array:
+    """Sums the given axes of `x`, in increasing order, against the kernel's first axes."""
+    expected = kernel.shape[: len(axis)]
+    if axis == (-1,):
+        check_features(layer, x, expected[0])
+    axes = sorted(a % x.ndim for a in axis if -x.ndim <= a < x.ndim)
+    if tuple(x.shape[a] for a in axes) != expected:
+        raise ValueError(
+            f"{type(layer).__name__} expects sizes {expected} on axes {axis}, but its input has "
+            f"shape {x.shape}. Build the layer for those sizes, or change `axis`."
+        )
+    return jax.lax.dot_general(x, kernel, ((axes, range(len(axes))), ((), ())), precision)
+
+
+def _sizes(shape: tuple[int, ...]) -> Sizes:
+    return shape[0] if len(shape) == 1 else shape

@@ -1,21 +1,31 @@
+from collections.abc import Hashable
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.nn import initializers
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from ..loops import check_key
-from ._common import DType, Initializer, along_features, check_features, optional_dtype, promote
+from ..tree import Statistics
+from ._common import (
+    DType,
+    Initializer,
+    Sizes,
+    add_bias,
+    as_tuple,
+    check_features,
+    common_dtype,
+    has_inference_flag,
+    optional_dtype,
+    to_rank,
+    widened,
+)
 
 
-class LayerNorm(eqx.Module):
-    """Normalises the last axis to mean 0 and variance 1, then scales and shifts it.
-
-    The statistics are computed in float32 or wider. Only an initialiser of your own needs `key`.
-
-    >>> fn.nn.LayerNorm(2)(jnp.array([3.0, 7.0])).round(3).tolist()
-    [-1.0, 1.0]
-    """
+class _Norm(eqx.Module):
+    """The parameters and options that all the norms have."""
 
     scale: Float[Array, " features"] | None
     bias: Float[Array, " features"] | None
@@ -36,26 +46,202 @@ class LayerNorm(eqx.Module):
         scale_init: Initializer = initializers.ones,
         key: PRNGKeyArray | None = None,
     ):
-        keys = None, None
-        if key is not None or {scale_init, bias_init} - {initializers.zeros, initializers.ones}:
-            check_key(key, "LayerNorm with an initialiser of your own")
-            keys = jax.random.split(key)  # pyright: ignore[reportArgumentType]
-        self.scale = scale_init(keys[0], (num_features,), param_dtype) if use_scale else None
-        self.bias = bias_init(keys[1], (num_features,), param_dtype) if use_bias else None
+        keys: Any = None, None
+        if key is not None:
+            check_key(key, type(self).__name__)
+            keys = jax.random.split(key)
+
+        def draw(init: Initializer, key: Any) -> Array:
+            if init not in (initializers.zeros, initializers.ones):
+                check_key(key, f"{type(self).__name__} with an initialiser of your own")
+            return init(key, (num_features,), param_dtype)
+
+        self.scale = draw(scale_init, keys[0]) if use_scale else None
+        self.bias = draw(bias_init, keys[1]) if use_bias else None
         self.num_features = num_features
         self.epsilon = epsilon
         self.dtype = optional_dtype(dtype)
 
-    def __call__(self, x: Float[ArrayLike, "*batch features"]) -> Float[Array, "*batch features"]:
+    def _widen(self, x: ArrayLike) -> tuple[Array, DType]:
+        """The input in float32 or wider, and the dtype of the output."""
         check_features(self, x, self.num_features)
-        dtype = promote(self.dtype, x, self.scale, self.bias)[0].dtype
-        wide = dtype if dtype.itemsize >= 4 else jnp.float32
-        h, scale, bias = promote(wide, x, self.scale, self.bias)
-        centred = h - jnp.mean(h, axis=-1, keepdims=True)
-        variance = jnp.mean((centred * centred.conj()).real, axis=-1, keepdims=True)
-        y = centred * jax.lax.rsqrt(variance + self.epsilon).astype(wide)
-        if scale is not None:
-            y *= along_features(scale, y)
-        if bias is not None:
-            y += along_features(bias, y)
-        return y.astype(dtype)
+        dtype = common_dtype(self.dtype, x, self.scale, self.bias)
+        return jnp.asarray(x, widened(dtype)), dtype
+
+    def _standardise(self, centred: Array, variance: Array) -> Array:
+        return centred * jax.lax.rsqrt(variance + self.epsilon).astype(centred.dtype)
+
+    def _finish(self, y: Array, dtype: DType) -> Array:
+        if self.scale is not None:
+            y *= to_rank(self.scale.astype(y.dtype), y.ndim)
+        return add_bias(y, None if self.bias is None else self.bias.astype(y.dtype)).astype(dtype)
+
+
+def _square(x: Array) -> Array:
+    return (x * x.conj()).real
+
+
+class LayerNorm(_Norm):
+    """Normalises the last axis to mean 0 and variance 1, then scales and shifts it.
+
+    Every norm takes `epsilon`, `dtype`, `param_dtype`, `use_bias`, `use_scale`, `bias_init` and
+    `scale_init`, and reduces in float32 or wider. Only an initialiser of your own needs `key`.
+
+    >>> fn.nn.LayerNorm(2)(jnp.array([3.0, 7.0])).round(3).tolist()
+    [-1.0, 1.0]
+    """
+
+    def __call__(self, x: Float[ArrayLike, "*batch features"]) -> Float[Array, "*batch features"]:
+        h, dtype = self._widen(x)
+        h -= h.mean(-1, keepdims=True)
+        return self._finish(self._standardise(h, _square(h).mean(-1, keepdims=True)), dtype)
+
+
+class RMSNorm(_Norm):
+    """Divides the last axis by its root mean square, then scales it. It has no bias.
+
+    >>> fn.nn.RMSNorm(2)(jnp.array([3.0, -3.0])).round(3).tolist()
+    [1.0, -1.0]
+    """
+
+    def __init__(self, num_features: int, **options: Any):
+        super().__init__(num_features, use_bias=False, **options)
+
+    def __call__(self, x: Float[ArrayLike, "*batch features"]) -> Float[Array, "*batch features"]:
+        h, dtype = self._widen(x)
+        return self._finish(self._standardise(h, _square(h).mean(-1, keepdims=True)), dtype)
+
+
+class GroupNorm(_Norm):
+    """Normalises each group of channels, over `reduction_axes`.
+
+    By default those are all axes but the first, which is the batch. They must include the last.
+
+    >>> fn.nn.GroupNorm(4, 2)(jnp.array([[1.0, 3.0, 10.0, 30.0]])).round(3).tolist()
+    [[-1.0, 1.0, -1.0, 1.0]]
+    """
+
+    num_groups: int = eqx.field(static=True)
+    reduction_axes: tuple[int, ...] | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        num_features: int,
+        num_groups: int | None = 32,
+        group_size: int | None = None,
+        *,
+        reduction_axes: Sizes | None = None,
+        **options: Any,
+    ):
+        divisor = num_groups or group_size
+        if (num_groups is None) == (group_size is None) or not divisor or num_features % divisor:
+            raise ValueError(
+                f"GroupNorm needs either `num_groups` or `group_size`, with the other None, and it "
+                f"must divide the {num_features} features. They are {num_groups} and {group_size}."
+            )
+        super().__init__(num_features, **options)
+        self.num_groups = num_groups or num_features // divisor
+        self.reduction_axes = None if reduction_axes is None else as_tuple(reduction_axes)
+
+    def __call__(self, x: Float[ArrayLike, "*batch features"]) -> Float[Array, "*batch features"]:
+        h, dtype = self._widen(x)
+        last = h.ndim - 1
+        axes = {axis % h.ndim for axis in self.reduction_axes or (*range(1, last), last)}
+        if last not in axes:
+            raise ValueError(f"`reduction_axes` is {self.reduction_axes}, but must include -1.")
+
+        def group_mean(h: Array) -> Array:
+            # Over space first, which leaves little to regroup.
+            means = h.mean(tuple(axes - {last}), keepdims=True)
+            groups = means.reshape(*means.shape[:-1], self.num_groups, -1)
+            return jnp.broadcast_to(groups.mean(-1, keepdims=True), groups.shape).reshape(
+                means.shape
+            )
+
+        h -= group_mean(h)
+        return self._finish(self._standardise(h, group_mean(_square(h))), dtype)
+
+
+class Moments(Statistics):
+    mean: Float[Array, " features"]
+    var: Float[Array, " features"]
+
+
+@has_inference_flag
+class BatchNorm(_Norm):
+    """Normalises each feature over all other axes. Returns the output and itself, updated.
+
+    It keeps running statistics, `old * momentum + new * (1 - momentum)`, and uses them once
+    `eqx.nn.inference_mode` has switched it. With `axis_name`, the batch also spans that axis of
+    `jax.vmap` or `jax.shard_map`. Elements where `mask` is false stay out of the statistics.
+
+    >>> y, norm = fn.nn.BatchNorm(1, momentum=0.5)(jnp.array([[2.0], [6.0]]))
+    >>> y.round(3).tolist(), norm.mean.tolist(), norm.var.tolist()
+    ([[-1.0], [1.0]], [2.0], [2.5])
+    """
+
+    stats: Moments
+    inference: bool
+    momentum: float = eqx.field(static=True)
+    axis_name: Hashable = eqx.field(static=True)
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        inference: bool = False,
+        momentum: float = 0.99,
+        epsilon: float = 1e-5,
+        axis_name: Hashable = None,
+        **options: Any,
+    ):
+        super().__init__(num_features, epsilon=epsilon, **options)
+        self.stats = Moments(
+            jnp.zeros(num_features, jnp.float32), jnp.ones(num_features, jnp.float32)
+        )
+        self.inference = bool(inference)
+        self.momentum = momentum
+        self.axis_name = axis_name
+
+    @property
+    def mean(self) -> Float[Array, " features"]:
+        return self.stats.mean
+
+    @property
+    def var(self) -> Float[Array, " features"]:
+        return self.stats.var
+
+    def __call__(
+        self, x: Float[ArrayLike, "*batch features"], *, mask: Bool[ArrayLike, "..."] | None = None
+    ) -> tuple[Float[Array, "*batch features"], "BatchNorm"]:
+        h, dtype = self._widen(x)
+        old = jax.lax.stop_gradient(self.stats)
+        if self.inference:
+            mean, var = (to_rank(s.astype(h.dtype), h.ndim) for s in (old.mean, old.var))
+            return self._finish(self._standardise(h - mean, var), dtype), self
+        if h.ndim == 1 and self.axis_name is None:
+            raise ValueError(
+                f"BatchNorm is training, but its input of shape {h.shape} has no batch. Pass a "
+                "batch, give it the `axis_name` of your `jax.vmap`, or use `eqx.nn.inference_mode`."
+            )
+        if mask is not None:
+            mask = jnp.broadcast_to(mask, h.shape)
+        mean = self._batch_mean(h, mask)
+        h -= mean
+        var = self._batch_mean(_square(h if mask is None else jnp.where(mask, h, 0)), mask)
+        blend = lambda old, new: (
+            self.momentum * old + (1 - self.momentum) * new.ravel().astype(old.dtype)
+        )
+        stats = jax.lax.stop_gradient(Moments(blend(old.mean, mean), blend(old.var, var)))
+        y = self._finish(self._standardise(h, var), dtype)
+        return y, eqx.tree_at(lambda norm: norm.stats, self, stats)
+
+    def _batch_mean(self, h: Array, mask: Any) -> Array:
+        def total(x: Array) -> Array:
+            x = x.sum(tuple(range(h.ndim - 1)), keepdims=True)
+            return x if self.axis_name is None else jax.lax.psum(x, self.axis_name)
+
+        if mask is not None:
+            return total(jnp.where(mask, h, 0)) / total(mask.astype(h.dtype))
+        copies = 1 if self.axis_name is None else jax.lax.axis_size(self.axis_name)
+        return total(h) / (copies * h.size // self.num_features)

@@ -70,6 +70,24 @@ class Frozen(eqx.Module):
     value: Array
 
 
+class Statistics(eqx.Module):
+    """Subclass this to hold a layer's running statistics: arrays that no optimiser touches.
+
+    A layer that has them returns `(output, itself updated)`.
+
+    >>> class Count(fn.nn.Statistics):
+    ...     calls: jax.Array
+    """
+
+
+def is_statistics(x: Any) -> bool:
+    return isinstance(x, Statistics)
+
+
+def has_statistics(tree: Any) -> bool:
+    return any(map(is_statistics, jax.tree.leaves(tree, is_statistics)))
+
+
 def unwrap(x: Any) -> Any:
     """The value inside a marker, or `x` itself."""
     if isinstance(x, Frozen):

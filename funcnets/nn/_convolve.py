@@ -1,0 +1,108 @@
+"""A convolution whose gradient stays fast inside a loop on CPU.
+
+XLA's CPU backend has a fast kernel for channels-last inputs and `(*window, in, out)` kernels. It
+converts other layouts only outside loops, and JAX's own gradient uses other layouts. Here both
+gradients are convolutions in the fast layout, with their transposes kept apart by barriers.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from ..loops import Op, trace
+
+Ints = tuple[int, ...]
+
+
+class Geometry(NamedTuple):
+    strides: Ints
+    padding: tuple[tuple[int, int], ...]
+    input_dilation: Ints
+    kernel_dilation: Ints
+    groups: int
+    precision: lax.PrecisionLike
+
+
+def dilated(size: int, dilation: int) -> int:
+    return max((size - 1) * dilation + 1, 0)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def convolve(
+    x: Float[Array, "batch *space in"], kernel: Float[Array, "..."], geometry: Geometry
+) -> Float[Array, "batch ... out"]:
+    plain, sharding = functools.partial(_plain, geometry=geometry), jax.typeof(x).sharding
+    if sharding.spec[0] is not None:  # JAX cannot infer the gradient's explicit sharding
+        return jax.sharding.auto_axes(plain, out_sharding=jax.P(sharding.spec[0]))(x, kernel)
+    # Over a mesh, the gradient needs sums across devices, which JAX's own rules supply.
+    if jax.default_backend() != "cpu" or not sharding.mesh.empty:
+        return plain(x, kernel)
+    x_shape, kernel_shape = x.shape, kernel.shape
+
+    def run(*operands: Array) -> list[Array]:
+        return [lax.optimization_barrier(plain(*lax.optimization_barrier(operands)))]
+
+    def jvp(primals: list[Array], tangents: list[Array | None]) -> tuple[list[Array], list]:
+        (x, kernel), (dx, dkernel) = primals, tangents
+        pairs = [(a, b) for a, b in ((dx, kernel), (x, dkernel)) if a is not None and b is not None]
+        terms = [convolve(*pair, geometry) for pair in pairs]
+        return [convolve(x, kernel, geometry)], [functools.reduce(jnp.add, terms)]
+
+    def transpose(operands: list, cotangents: list) -> list[Array | None]:
+        (x, kernel), (dy,) = operands, cotangents
+        if dy is None:
+            return [None, None]
+        if x is None:
+            return [_input_gradient(dy, kernel, x_shape, geometry), None]
+        return [None, _kernel_gradient(dy, x, kernel_shape, geometry)]
+
+    def batch(axis, operands: list[Array], axes: tuple) -> tuple[list[Array], tuple]:
+        x, kernel = operands
+        if axes[1] is not None:
+            return op.mapped(axis, axes)(x, kernel), (0,)
+        y = convolve(lax.collapse(x, 0, 2), kernel, geometry)
+        return [y.reshape(*x.shape[:2], *y.shape[1:])], (0,)
+
+    out_types = trace(lambda *operands: ([plain(*operands)], None), x, kernel)[0].out_types
+    op = Op(run, out_types, None, ("convolve", geometry), jvp, batch, transpose)
+    return op(x, kernel)[0]
+
+
+def _plain(x: Array, kernel: Array, geometry: Geometry) -> Array:
+    last = x.ndim - 1
+    image = (0, last, *range(1, last))
+    layout = lax.ConvDimensionNumbers(image, (last, last - 1, *range(last - 1)), image)
+    return lax.conv_general_dilated(
+        x, kernel, *geometry[:4], layout, geometry.groups, 1, geometry.precision
+    )
+
+
+def _extents(x: Ints, kernel: Ints, y: Ints, g: Geometry) -> list[tuple[int, int, int, int]]:
+    """Per axis: the low padding, and the dilated sizes of the input, the kernel and the output."""
+    lows = [low for low, _ in g.padding]
+    sizes = (x[1:], g.input_dilation), (kernel, g.kernel_dilation), (y[1:], g.strides)
+    return list(zip(lows, *(map(dilated, *pair) for pair in sizes), strict=True))
+
+
+def _input_gradient(dy: Array, kernel: Array, x_shape: Ints, g: Geometry) -> Array:
+    *window, per_group, _ = kernel.shape
+    extents = _extents(x_shape, kernel.shape, dy.shape, g)
+    padding = tuple((k - 1 - low, x + low - y) for low, x, k, y in extents)
+    flipped = lax.rev(kernel, tuple(range(len(window)))).reshape(*window, per_group, g.groups, -1)
+    flipped = jnp.swapaxes(flipped, -1, -3).reshape(*window, -1, g.groups * per_group)
+    geometry = g._replace(strides=g.input_dilation, padding=padding, input_dilation=g.strides)
+    return convolve(dy, flipped, geometry)
+
+
+def _kernel_gradient(dy: Array, x: Array, kernel_shape: Ints, g: Geometry) -> Array:
+    """The batch plays the features' part, and `dy` the kernel's."""
+    extents = _extents(x.shape, kernel_shape, dy.shape, g)
+    padding = tuple((low, y + k - 1 - x - low) for low, x, k, y in extents)
+    by_feature = jnp.swapaxes(x.reshape(*x.shape[:-1], g.groups, kernel_shape[-2]), 0, -1)
+    by_feature = lax.collapse(by_feature, -2)
+    geometry = g._replace(strides=g.kernel_dilation, padding=padding, kernel_dilation=g.strides)
+    return jnp.moveaxis(convolve(by_feature, jnp.moveaxis(dy, 0, -2), geometry), 0, -2)

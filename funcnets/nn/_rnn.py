@@ -1,0 +1,119 @@
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
+
+from ..loops import Remat, check_options, scan
+from ..tree import check_index, is_traced
+from ._cells import Cell
+
+
+class RNN(eqx.Module):
+    """Runs a cell over inputs of shape `(*batch, time, features)`, and returns its outputs.
+
+    With `return_carry=True` it returns `(carry, outputs)`. With `reverse=True` it reads each
+    sequence from its end, and outputs come in the order read, unless `keep_order=True`. A cell is
+    any module with `cell(carry, x) -> (carry, y)` and `initialize_carry(input_shape)`.
+
+    >>> rnn = fn.nn.RNN(fn.nn.GRUCell(3, 5, key=jax.random.key(0)))
+    >>> y = rnn(jnp.ones((2, 4, 3)), seq_lengths=jnp.array([4, 2]))
+    >>> y.shape, bool((y[1, 2:] == 0).all())
+    ((2, 4, 5), True)
+    """
+
+    cell: Any
+    return_carry: bool = eqx.field(static=True, default=False, kw_only=True)
+    reverse: bool = eqx.field(static=True, default=False, kw_only=True)
+    keep_order: bool = eqx.field(static=True, default=False, kw_only=True)
+    remat: Remat = eqx.field(static=True, default=False, kw_only=True)
+    unroll: int = eqx.field(static=True, default=1, kw_only=True)
+
+    def __check_init__(self) -> None:
+        check_options(self.remat, self.unroll)
+
+    def __call__(
+        self,
+        inputs: Float[ArrayLike, "*batch time features"],
+        *,
+        initial_carry: PyTree = None,
+        seq_lengths: Int[ArrayLike, "*batch"] | None = None,
+    ) -> Any:
+        """Steps past `seq_lengths` are padding: they give zeros, and reach nothing else."""
+        carry, y = self._run(inputs, initial_carry, seq_lengths, self.reverse)
+        if self.reverse and not self.keep_order:
+            y = _flip(y, seq_lengths)
+        return (carry, y) if self.return_carry else y
+
+    def _run(self, inputs: Any, carry: PyTree, lengths: Any, reverse: bool) -> tuple[PyTree, Array]:
+        x = jnp.asarray(inputs)
+        if x.ndim < 2 or (lengths is not None and jnp.shape(lengths) != x.shape[:-2]):
+            raise ValueError(
+                "An RNN takes inputs of shape (*batch, time, features) and `seq_lengths` of shape "
+                f"(*batch,), but got {x.shape} and {None if lengths is None else jnp.shape(lengths)}."
+            )
+        *batch, time, features = x.shape
+        if carry is None:
+            carry = self.cell.initialize_carry((*batch, features))
+        project, recur = (
+            self.cell.split() if isinstance(self.cell, Cell) else (lambda x: x, self.cell)
+        )
+        options = {"reverse": reverse, "remat": self.remat, "unroll": self.unroll}
+        if lengths is None:
+            carry, y = scan(recur, carry, project(jnp.moveaxis(x, -2, 0)), **options)
+            return carry, jnp.moveaxis(y, 0, len(batch))
+
+        if not is_traced(lengths):
+            check_index(lengths, time + 1, f"`seq_lengths` on {time} steps")
+        lengths = jnp.asarray(lengths)
+        real = jax.lax.broadcasted_iota(int, x.shape, len(batch)) < lengths[..., None, None]
+        run = lambda carry, x, n: scan(recur, carry, x, valid=n, **options)
+        for _ in batch:
+            run = jax.vmap(run, (0, 1, 0))
+        # Zeroed, since the projection's gradient would multiply whatever the padding holds.
+        return run(carry, project(jnp.moveaxis(jnp.where(real, x, 0), -2, 0)), lengths)
+
+
+def _flip(y: Array, lengths: Any) -> Array:
+    """Reverses the real steps of each sequence, and leaves the padding after them."""
+    if lengths is None:
+        return jnp.flip(y, -2)
+    n = jnp.asarray(lengths)[..., None, None]
+    i = jax.lax.broadcasted_iota(int, (*y.shape[:-1], 1), y.ndim - 2)
+    return jnp.take_along_axis(y, jnp.where(i < n, n - 1 - i, i), axis=-2)
+
+
+def _concatenate(forward: Array, backward: Array) -> Array:
+    return jnp.concatenate([forward, backward], axis=-1)
+
+
+class Bidirectional(eqx.Module):
+    """Runs one RNN forwards and one backwards, and merges their outputs at each position.
+
+    `initial_carry`, and the carry that `return_carry=True` gives, are pairs.
+
+    >>> rnn = lambda seed: fn.nn.RNN(fn.nn.LSTMCell(3, 5, key=jax.random.key(seed)))
+    >>> fn.nn.Bidirectional(rnn(0), rnn(1))(jnp.ones((2, 4, 3)), seq_lengths=jnp.array([4, 2])).shape
+    (2, 4, 10)
+    """
+
+    forward_rnn: RNN
+    backward_rnn: RNN
+    merge_fn: Callable[..., Array] = eqx.field(static=True, default=_concatenate, kw_only=True)
+    return_carry: bool = eqx.field(static=True, default=False, kw_only=True)
+
+    def __call__(
+        self,
+        inputs: Float[ArrayLike, "*batch time features"],
+        *,
+        initial_carry: tuple[PyTree, PyTree] = (None, None),
+        seq_lengths: Int[ArrayLike, "*batch"] | None = None,
+    ) -> Any:
+        first, forward = self.forward_rnn._run(inputs, initial_carry[0], seq_lengths, reverse=False)
+        second, backward = self.backward_rnn._run(
+            inputs, initial_carry[1], seq_lengths, reverse=True
+        )
+        y = self.merge_fn(forward, backward)
+        return ((first, second), y) if self.return_carry else y

@@ -1,0 +1,50 @@
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+from jaxtyping import PRNGKeyArray, PyTree
+
+from ..loops import call_layer, update_layer
+from ..tree import Fixed, has_statistics, unwrap
+
+
+class Sequential(eqx.Module):
+    """Calls layers and functions in order. Layer `i` gets `fold_in(key, i)` if it takes a `key`.
+
+    If any layer has running statistics, so has the Sequential: it returns `(y, sequential)`. To
+    compile a long list once per kind of layer, use `fn.roll`.
+
+    >>> model = fn.nn.Sequential(fn.nn.Linear(4, 8, key=jax.random.key(0)), fn.nn.BatchNorm(8), jax.nn.relu)
+    >>> y, model = model(jnp.ones((2, 4)))
+    >>> y.shape
+    (2, 8)
+    """
+
+    layers: tuple[Any, ...]
+
+    def __init__(self, *layers: Callable[..., Any]):
+        for i, layer in enumerate(layers):
+            if not callable(layer):
+                raise TypeError(
+                    f"Argument {i} of Sequential is a {type(layer).__name__}, not a layer. For a "
+                    "list of layers, write `Sequential(*layers)`."
+                )
+        # A bare function is no array, and as a leaf it would stop plain `jax.jit`.
+        self.layers = tuple(Fixed(f) if jax.tree_util.all_leaves([f]) else f for f in layers)
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __getitem__(self, index: int) -> Any:
+        return unwrap(self.layers[index])
+
+    def __call__(self, x: PyTree, *, key: PRNGKeyArray | None = None) -> Any:
+        layers = list(map(unwrap, self.layers))
+        for i, layer in enumerate(layers):
+            own = None if key is None else jax.random.fold_in(key, i)
+            if has_statistics(layer):
+                x, layers[i] = update_layer(layer, own, x)
+            else:
+                x = call_layer(layer, own, x)
+        return (x, Sequential(*layers)) if has_statistics(self) else x

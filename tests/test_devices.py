@@ -1,0 +1,104 @@
+"""Sharded arrays, on four simulated devices. Those must be set up before JAX starts."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import funcnets as fn
+
+from .reference import KEY, assert_close, normal
+
+SIMULATED = jax.default_backend() == "cpu" and jax.device_count() == 4
+on_four_devices = pytest.mark.skipif(not SIMULATED, reason="runs in the process started below")
+KINDS = [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto]
+
+PER_EXAMPLE = {
+    "while": lambda w, x, n: (
+        fn.while_loop(lambda c: c.max() > n / 9, lambda c: c * w, x, max_steps=99).value
+    ),
+    "count": lambda w, x, n: fn.repeat(lambda c: jnp.sin(c * w), x, n, max_steps=4),
+    "fixed point": lambda w, x, n: fn.fixed_point(lambda z: w * jnp.tanh(z) + x / n, x).value,
+    "valid": lambda w, x, n: fn.fold(lambda c, u: jnp.tanh(c * w + u), x[0], x, valid=n),
+}
+
+
+def mesh(kind):
+    return jax.set_mesh(jax.make_mesh((4,), ("d",), (kind,)))
+
+
+@pytest.mark.skipif(SIMULATED, reason="this is that process")
+def test_in_a_process_with_four_devices():
+    env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", __file__], env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-5000:]
+
+
+@on_four_devices
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_sharded_layer_axis(kind):
+    stack = fn.Stack(lambda key: fn.nn.Linear(2, 2, key=key), 4, key=KEY)
+    x = expected = normal(0, 8, 2)
+    for layer in stack:
+        expected = layer(expected)
+    with mesh(kind):
+        sharded = jax.device_put((stack, x), jax.P("d"))
+        outputs = [run(*sharded) for run in (fn.Stack.__call__, jax.jit(fn.Stack.__call__))]
+    assert_close(outputs, [expected] * 2)
+
+
+@on_four_devices
+def test_a_carry_that_comes_to_vary_by_device():
+    total = lambda xs: fn.fold(jnp.add, jnp.zeros(1), xs)
+    with mesh(KINDS[1]):
+        sums = jax.shard_map(total, in_specs=jax.P("d"), out_specs=jax.P("d"))(
+            jnp.arange(8.0)[:, None]
+        )
+    assert sums.tolist() == [1, 5, 9, 13]
+
+
+@on_four_devices
+@pytest.mark.parametrize("how", [*KINDS, "shard_map"])
+@pytest.mark.parametrize("name", PER_EXAMPLE)
+def test_examples_that_stop_apart_on_different_devices(name, how):
+    batched = jax.vmap(PER_EXAMPLE[name], (None, 0, 0))
+    if (name, how) == ("fixed point", KINDS[0]):  # JAX cannot vmap a linear solve over such an axis
+        batched = lambda w, x, n: PER_EXAMPLE[name](w, x, n[:, None])
+    gradient = lambda f: jax.jit(jax.value_and_grad(lambda *args: f(*args).sum()))
+    batch = jnp.abs(normal(0, 8, 4)), jnp.array([1, 1, 2, 3, 4, 4, 2, 1])
+    expected = gradient(batched)(0.5, *batch)
+    with mesh(KINDS[1] if how == "shard_map" else how):
+        batch = jax.device_put(batch, jax.P("d"))
+        if how == "shard_map":
+            specs = {"in_specs": (jax.P(), jax.P("d"), jax.P("d")), "out_specs": jax.P("d")}
+            with pytest.raises(NotImplementedError, match="check_vma=False"):
+                gradient(jax.shard_map(batched, **specs))(0.5, *batch)
+            batched = jax.shard_map(batched, **specs, check_vma=False)
+        actual = gradient(batched)(0.5, *batch)
+    assert_close(actual, expected)
+
+
+@on_four_devices
+@pytest.mark.parametrize("how", [*KINDS, "shard_map"])
+def test_batch_norm_and_convolution_across_devices(how):
+    def loss(conv, x, axis_name=None):
+        y, norm = fn.nn.BatchNorm(3, axis_name=axis_name)(conv(x))
+        total = jnp.sin(y).sum()
+        return jax.lax.psum(total, axis_name) if axis_name else total, (norm.mean, norm.var)
+
+    conv, x = fn.nn.Conv(2, 3, 3, key=KEY), normal(0, 8, 5, 2)
+    gradient = lambda f: jax.jit(jax.value_and_grad(f, has_aux=True))
+    expected = gradient(loss)(conv, x)
+    with mesh(KINDS[1] if how == "shard_map" else how):
+        f = loss
+        if how == "shard_map":
+            f = jax.shard_map(
+                lambda *a: loss(*a, "d"), in_specs=(jax.P(), jax.P("d")), out_specs=jax.P()
+            )
+        actual = gradient(f)(conv, jax.device_put(x, jax.P("d")))
+    assert_close(actual, expected)
