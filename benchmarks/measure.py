@@ -61,9 +61,13 @@ def side_by_side(functions: dict[str, Callable], args, repeats: int, tolerance=1
     """Times each function under `jax.jit`, having checked that all give the same result."""
     functions = {name: jax.jit(f) for name, f in functions.items()}
     expected = jax.tree.leaves(functions["funcnets"](*args))
+    # Some gradients are zero but for rounding, so no array is held to less than the typical size.
+    floor = np.median([abs(b).max() for b in expected])
     for name, f in functions.items():
         for a, b in zip(jax.tree.leaves(f(*args)), expected, strict=True):
-            np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * abs(b).max(), err_msg=name)
+            np.testing.assert_allclose(
+                a, b, rtol=0, atol=tolerance * max(abs(b).max(), floor), err_msg=name
+            )
     return warm({name: lambda f=f: f(*args) for name, f in functions.items()}, repeats)
 
 

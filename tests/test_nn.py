@@ -219,7 +219,44 @@ def test_decoding_does_not_copy_the_caches():
     assert decode.lower(cache).compile().memory_analysis().temp_size_in_bytes < size / 4
 
 
-@pytest.mark.parametrize("cell", [fn.nn.LSTMCell, fn.nn.GRUCell])
+class OwnCell(eqx.Module):
+    linear: fn.nn.Linear
+
+    def __init__(self, n_in, n_out, key):
+        self.linear = fn.nn.Linear(n_in, n_out, key=key)
+
+    def initialize_carry(self, shape):
+        return jnp.zeros((*shape[:-1], self.linear.out_features))
+
+    def __call__(self, h, x):  # NaN on zeros
+        h = jnp.tanh(h + self.linear(x / jnp.linalg.norm(x, axis=-1, keepdims=True)))
+        return h, h
+
+
+CELLS = pytest.mark.parametrize("cell", [fn.nn.LSTMCell, fn.nn.GRUCell, OwnCell])
+
+
+@CELLS
+def test_an_rnn_on_a_large_batch_and_with_a_bad_traced_length(cell):
+    rnn, x = fn.nn.RNN(cell(2, 3, key=KEY)), normal(0, 5, 8, 4, 2)
+    lengths = jnp.arange(40).reshape(5, 8) % 5
+    assert_close(rnn(x, seq_lengths=lengths)[1], rnn(x[1], seq_lengths=lengths[1]))
+    y = jax.jit(lambda n: rnn(x[0, :3], seq_lengths=n))(jnp.array([-1, 4, 5]))
+    assert jnp.isnan(y).all((1, 2)).tolist() == [True, False, True]
+
+
+@given(st.sampled_from(["LayerNorm", "GroupNorm", "BatchNorm"]), some.nestings)
+def test_norms_under_transforms(name, nesting):
+    layer = fn.nn.GroupNorm(4, 1) if name == "GroupNorm" else getattr(fn.nn, name)(4, epsilon=1e-6)
+    ours = lambda x: jax.tree.leaves(layer(x))[0]
+    axis = 0 if name == "BatchNorm" else 1
+    plain = lambda x: (
+        (x - x.mean(axis, keepdims=True)) / jnp.sqrt(x.var(axis, keepdims=True) + 1e-6)
+    )
+    assert_close(*(some.transformed(f, nesting)(normal(0, 5, 4)) for f in (ours, plain)), 1e-4)
+
+
+@CELLS
 def test_an_rnn_ignores_nan_padding(cell):
     rnn = fn.nn.Bidirectional(*(fn.nn.RNN(cell(2, 3, key=key)) for key in jax.random.split(KEY)))
     x, lengths = normal(0, 2, 4, 2).at[0, 3:].set(jnp.nan).at[1].set(jnp.nan), jnp.array([3, 0])

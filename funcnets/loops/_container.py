@@ -10,7 +10,7 @@ from ._signature import key_argument
 
 
 class Container(eqx.Module):
-    """Holds layers, and has `update` and `thread` methods that stand for a stateful layer's call."""
+    """Holds layers, and has `update` and `thread` methods in place of a stateful layer's call."""
 
 
 def call_layer(layer: Any, key: PRNGKeyArray | None, /, *args: Any, **kwargs: Any) -> Any:

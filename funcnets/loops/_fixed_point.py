@@ -49,6 +49,8 @@ def fixed_point(
             if max(abs(z - last)) <= atol + rtol * max(abs(z)):  # in every leaf
                 return Result(z, steps, converged=True)
 
+    A state that has only grown until that test passes counts as diverged.
+
     Derivatives are those of the exact fixed point, found by a second solve in constant memory.
     `solver` may be a `fn.Anderson` or an Optimistix solver. The default tolerances suit each
     leaf's dtype. A solve that fails raises. With `throw=False`, `converged` is then false, and

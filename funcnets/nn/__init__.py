@@ -1,4 +1,4 @@
-"""Layers with Flax's conventions: kernels are `(in, out)`, channels last, any leading batch axes."""
+"""Layers with Flax's conventions: kernels are `(in, out)`, and channels come last."""
 
 from ..tree import Statistics
 from ._attention import MultiHeadAttention

@@ -141,13 +141,16 @@ class MultiHeadAttention(eqx.Module):
         )
         mask = None if mask is None else mask.astype(bool)
         if cache is None and not self.dropout.is_active and self.precision is None:
-            y = jax.nn.dot_product_attention(*map(flat, (q, k, v)), bias, mask, is_causal=is_causal)
+            y = jax.nn.dot_product_attention(
+                flat(q), flat(k), flat(v), bias, mask, is_causal=is_causal
+            )
         else:
             if is_causal or cache is not None:
                 past = jnp.arange(logits_shape[-1])[None] <= start + jnp.arange(length)[:, None]
                 mask = past[None, None] if mask is None else mask & past[None, None]
             kv = (cache.key, cache.value) if cache else (jnp.swapaxes(x, -2, -3) for x in (k, v))
-            y = self._attend(flat(q), *(flat(x).astype(q.dtype) for x in kv), mask, bias, key)
+            k, v = (flat(x).astype(q.dtype) for x in kv)
+            y = self._attend(flat(q), k, v, mask, bias, key)
         y = self.out(y.reshape(q.shape))
         return y if cache is None else (y, cache)
 
@@ -181,7 +184,8 @@ def _check_sequences(*inputs: Any) -> None:
     if min(len(q), len(k)) < 2 or q[:-2] != k[:-2] or k[:-1] != v[:-1]:
         raise ValueError(
             "Attention takes inputs of shape (*batch, length, features), with one batch shape and "
-            f"as many keys as values, but got {q}, {k} and {v}. For one token, use `x[..., None, :]`."
+            f"as many keys as values, but got {q}, {k} and {v}. For one token, "
+            "use `x[..., None, :]`."
         )
 
 
@@ -191,14 +195,14 @@ def _per_logit(x: Any, name: str, shape: tuple[int, ...]) -> Array | None:
         return None
     x = jnp.asarray(x)
     # With three axes or more, one axis too few would line the batch up with the heads.
-    aligned = x.ndim <= 2 or x.ndim == len(shape) or (3 < x.ndim < len(shape))
+    aligned = x.ndim <= 2 or x.ndim == len(shape)
     if not aligned or any(
         n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)
     ):
         raise ValueError(
-            f"`{name}` has shape {x.shape}, but must be (queries, keys) or have an axis for each of "
-            f"(*batch, heads, queries, keys), which is {shape}. Use size 1 where it does not vary: "
-            "a padding mask is `real[:, None, None, :]`."
+            f"`{name}` has shape {x.shape}, but must be (queries, keys) or have an axis for each "
+            f"of (*batch, heads, queries, keys), which is {shape}. Use size 1 where it does not "
+            "vary: a padding mask is `real[:, None, None, :]`."
         )
     x = to_rank(x, len(shape))
     if math.prod(x.shape[:-3]) > 1:

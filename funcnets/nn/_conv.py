@@ -88,8 +88,8 @@ class Conv(eqx.Module):
         self.precision = precision
 
     def __call__(self, x: Float[ArrayLike, "*batch_and_space in"]) -> Float[Array, "... out"]:
-        x, kernel, bias = promote(self.dtype, x, self.kernel, self.bias)
-        images, batch = _as_images(self, x, kernel.shape[-2] * self.feature_group_count)
+        h, kernel, bias = promote(self.dtype, x, self.kernel, self.bias)
+        images, batch = _as_images(self, h, kernel.shape[-2] * self.feature_group_count)
         window, padding = list(map(dilated, kernel.shape, self.kernel_dilation)), self.padding
         if padding in ("CIRCULAR", "REFLECT"):
             widths = (0, 0), *(((k - 1) // 2, k // 2) for k in window), (0, 0)
@@ -161,11 +161,11 @@ class ConvTranspose(eqx.Module):
         self.precision = precision
 
     def __call__(self, x: Float[ArrayLike, "*batch_and_space in"]) -> Float[Array, "... out"]:
-        x, kernel, bias = promote(self.dtype, x, self.kernel, self.bias)
+        h, kernel, bias = promote(self.dtype, x, self.kernel, self.bias)
         rank, padding = len(self.strides), self.padding
         if self.transpose_kernel:
             kernel = jnp.flip(kernel, range(rank)).mT
-        images, batch = _as_images(self, x, kernel.shape[-2])
+        images, batch = _as_images(self, h, kernel.shape[-2])
         if isinstance(padding, str):
             window = map(dilated, kernel.shape, self.kernel_dilation)
             padding = tuple(map(self._named_padding, window, self.strides))

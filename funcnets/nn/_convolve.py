@@ -6,6 +6,7 @@ gradients are convolutions in the fast layout, with their transposes kept apart 
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -37,7 +38,7 @@ def convolve(
 ) -> Float[Array, "batch ... out"]:
     plain, sharding = functools.partial(_plain, geometry=geometry), jax.typeof(x).sharding
     if sharding.spec[0] is not None:  # JAX cannot infer the gradient's explicit sharding
-        return jax.sharding.auto_axes(plain, out_sharding=jax.P(sharding.spec[0]))(x, kernel)
+        return jax.sharding.auto_axes(plain, out_sharding=jax.P(sharding.spec[0]))(x, kernel)  # pyright: ignore
     # Over a mesh, the gradient needs sums across devices, which JAX's own rules supply.
     if jax.default_backend() != "cpu" or not sharding.mesh.empty:
         return plain(x, kernel)
@@ -57,7 +58,8 @@ def convolve(
         if dy is None:
             return [None, None]
         if x is None:
-            return [_input_gradient(dy, kernel, x_shape, geometry), None]
+            adjoint = _adjoint(x_shape, kernel_shape, dy.shape, geometry)
+            return [convolve(dy, _flip(kernel, geometry.groups), adjoint), None]
         return [None, _kernel_gradient(dy, x, kernel_shape, geometry)]
 
     def batch(axis, operands: list[Array], axes: tuple) -> tuple[list[Array], tuple]:
@@ -88,18 +90,28 @@ def _extents(x: Ints, kernel: Ints, y: Ints, g: Geometry) -> list[tuple[int, int
     return list(zip(lows, *(map(dilated, *pair) for pair in sizes), strict=True))
 
 
-def _input_gradient(dy: Array, kernel: Array, x_shape: Ints, g: Geometry) -> Array:
-    *window, per_group, _ = kernel.shape
-    extents = _extents(x_shape, kernel.shape, dy.shape, g)
-    padding = tuple((k - 1 - low, x + low - y) for low, x, k, y in extents)
-    flipped = lax.rev(kernel, tuple(range(len(window)))).reshape(*window, per_group, g.groups, -1)
-    flipped = jnp.swapaxes(flipped, -1, -3).reshape(*window, -1, g.groups * per_group)
-    geometry = g._replace(strides=g.input_dilation, padding=padding, input_dilation=g.strides)
-    return convolve(dy, flipped, geometry)
+def _adjoint(x: Ints, kernel: Ints, y: Ints, g: Geometry) -> Geometry:
+    """The convolution, by the flipped kernel, that takes the output's gradient to the input's."""
+    padding = tuple((k - 1 - low, x + low - y) for low, x, k, y in _extents(x, kernel, y, g))
+    return g._replace(strides=g.input_dilation, padding=padding, input_dilation=g.strides)
+
+
+def _flip(kernel: Array, groups: int) -> Array:
+    """Reverses the window, and swaps inputs with outputs in each group. It is its own inverse."""
+    *window, ins, outs = kernel.shape
+    kernel = lax.rev(kernel, tuple(range(len(window)))).reshape(
+        *window, ins, groups, outs // groups
+    )
+    return lax.collapse(jnp.swapaxes(kernel, -1, -3), -2)
 
 
 def _kernel_gradient(dy: Array, x: Array, kernel_shape: Ints, g: Geometry) -> Array:
     """The batch plays the features' part, and `dy` the kernel's."""
+    if math.prod(g.input_dilation) > math.prod(g.strides):
+        # An enlarged input is mostly zeros. The adjoint has the same gradient, and skips them.
+        flipped = (*kernel_shape[:-2], kernel_shape[-1] // g.groups, x.shape[-1])
+        adjoint = _adjoint(x.shape, kernel_shape, dy.shape, g)
+        return _flip(_kernel_gradient(x, dy, flipped, adjoint), g.groups)
     extents = _extents(x.shape, kernel_shape, dy.shape, g)
     padding = tuple((low, y + k - 1 - x - low) for low, x, k, y in extents)
     by_feature = jnp.swapaxes(x.reshape(*x.shape[:-1], g.groups, kernel_shape[-2]), 0, -1)

@@ -77,8 +77,8 @@ class Linear(eqx.Module):
         return _sizes(self.kernel.shape[len(self.axis) :])
 
     def __call__(self, x: Float[ArrayLike, "..."]) -> Float[Array, "..."]:
-        x, kernel, bias = promote(self.dtype, x, self.kernel, self.bias)
-        return add_bias(contract(self, x, kernel, self.axis, self.precision), bias)
+        h, kernel, bias = promote(self.dtype, x, self.kernel, self.bias)
+        return add_bias(contract(self, h, kernel, self.axis, self.precision), bias)
 
 
 def contract(

@@ -1,4 +1,5 @@
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import equinox as eqx
@@ -68,17 +69,36 @@ class _Norm(eqx.Module):
         dtype = common_dtype(self.dtype, x, self.scale, self.bias)
         return jnp.asarray(x, widened(dtype)), dtype
 
-    def _standardise(self, centred: Array, variance: Array) -> Array:
-        return centred * jax.lax.rsqrt(variance + self.epsilon).astype(centred.dtype)
-
-    def _finish(self, y: Array, dtype: DType) -> Array:
+    def _finish(self, centred: Array, variance: Array, dtype: DType) -> Array:
+        factor = jax.lax.rsqrt(variance + self.epsilon).astype(centred.dtype)
         if self.scale is not None:
-            y *= to_rank(self.scale.astype(y.dtype), y.ndim)
-        return add_bias(y, None if self.bias is None else self.bias.astype(y.dtype)).astype(dtype)
+            factor *= to_rank(self.scale.astype(factor.dtype), factor.ndim)
+        bias = None if self.bias is None else self.bias.astype(factor.dtype)
+        return add_bias(centred * factor, bias).astype(dtype)
 
 
-def _square(x: Array) -> Array:
-    return (x * x.conj()).real
+def _dot(x: Array, y: Array) -> Array:
+    return (x.conj() * y).real
+
+
+def _two_passes(average: Callable[..., Array], x: Array, *mask: Array) -> tuple[Array, Array]:
+    """The mean and the variance, by `average(x, *mask)`.
+
+    It takes two passes, since `mean(x ** 2) - mean(x) ** 2` loses a small variance.
+    """
+    mean = average(x, *mask)
+    return mean, average(_dot(x - mean, x - mean), *mask)
+
+
+_moments: Any = jax.custom_jvp(_two_passes, nondiff_argnums=(0,))
+
+
+@_moments.defjvp
+def _moments_jvp(average: Callable[..., Array], primals: Any, tangents: Any) -> Any:
+    """Moving the mean does not move the variance, which saves the gradient a pass."""
+    (x, *mask), dx = primals, tangents[0]
+    mean, variance = _moments(average, x, *mask)
+    return (mean, variance), (average(dx, *mask), 2 * average(_dot(x - mean, dx), *mask))
 
 
 class LayerNorm(_Norm):
@@ -93,8 +113,8 @@ class LayerNorm(_Norm):
 
     def __call__(self, x: Float[ArrayLike, "*batch features"]) -> Float[Array, "*batch features"]:
         h, dtype = self._widen(x)
-        h -= h.mean(-1, keepdims=True)
-        return self._finish(self._standardise(h, _square(h).mean(-1, keepdims=True)), dtype)
+        mean, variance = _moments(lambda x: x.mean(-1, keepdims=True), h)
+        return self._finish(h - mean, variance, dtype)
 
 
 class RMSNorm(_Norm):
@@ -109,7 +129,7 @@ class RMSNorm(_Norm):
 
     def __call__(self, x: Float[ArrayLike, "*batch features"]) -> Float[Array, "*batch features"]:
         h, dtype = self._widen(x)
-        return self._finish(self._standardise(h, _square(h).mean(-1, keepdims=True)), dtype)
+        return self._finish(h, _dot(h, h).mean(-1, keepdims=True), dtype)
 
 
 class GroupNorm(_Norm):
@@ -150,16 +170,18 @@ class GroupNorm(_Norm):
         if last not in axes:
             raise ValueError(f"`reduction_axes` is {self.reduction_axes}, but must include -1.")
 
+        num_groups = self.num_groups  # the average must not close over the parameters
+
         def group_mean(h: Array) -> Array:
             # Over space first, which leaves little to regroup.
             means = h.mean(tuple(axes - {last}), keepdims=True)
-            groups = means.reshape(*means.shape[:-1], self.num_groups, -1)
+            groups = means.reshape(*means.shape[:-1], num_groups, -1)
             return jnp.broadcast_to(groups.mean(-1, keepdims=True), groups.shape).reshape(
                 means.shape
             )
 
-        h -= group_mean(h)
-        return self._finish(self._standardise(h, group_mean(_square(h))), dtype)
+        mean, variance = _moments(group_mean, h)
+        return self._finish(h - mean, variance, dtype)
 
 
 class Moments(Statistics):
@@ -218,30 +240,27 @@ class BatchNorm(_Norm):
         old = jax.lax.stop_gradient(self.stats)
         if self.inference:
             mean, var = (to_rank(s.astype(h.dtype), h.ndim) for s in (old.mean, old.var))
-            return self._finish(self._standardise(h - mean, var), dtype), self
+            return self._finish(h - mean, var, dtype), self
         if h.ndim == 1 and self.axis_name is None:
             raise ValueError(
                 f"BatchNorm is training, but its input of shape {h.shape} has no batch. Pass a "
                 "batch, give it the `axis_name` of your `jax.vmap`, or use `eqx.nn.inference_mode`."
             )
-        if mask is not None:
-            mask = jnp.broadcast_to(mask, h.shape)
-        mean = self._batch_mean(h, mask)
-        h -= mean
-        var = self._batch_mean(_square(h if mask is None else jnp.where(mask, h, 0)), mask)
+        masks = () if mask is None else (jnp.broadcast_to(mask, h.shape).astype(bool),)
+        mean, var = _moments(functools.partial(_batch_mean, self.axis_name), h, *masks)
         blend = lambda old, new: (
             self.momentum * old + (1 - self.momentum) * new.ravel().astype(old.dtype)
         )
         stats = jax.lax.stop_gradient(Moments(blend(old.mean, mean), blend(old.var, var)))
-        y = self._finish(self._standardise(h, var), dtype)
-        return y, eqx.tree_at(lambda norm: norm.stats, self, stats)
+        return self._finish(h - mean, var, dtype), eqx.tree_at(lambda norm: norm.stats, self, stats)
 
-    def _batch_mean(self, h: Array, mask: Any) -> Array:
-        def total(x: Array) -> Array:
-            x = x.sum(tuple(range(h.ndim - 1)), keepdims=True)
-            return x if self.axis_name is None else jax.lax.psum(x, self.axis_name)
 
-        if mask is not None:
-            return total(jnp.where(mask, h, 0)) / total(mask.astype(h.dtype))
-        copies = 1 if self.axis_name is None else jax.lax.axis_size(self.axis_name)
-        return total(h) / (copies * h.size // self.num_features)
+def _batch_mean(axis_name: Hashable, x: Array, mask: Array | None = None) -> Array:
+    def total(x: Array) -> Array:
+        x = x.sum(tuple(range(x.ndim - 1)), keepdims=True)
+        return x if axis_name is None else jax.lax.psum(x, axis_name)
+
+    if mask is not None:
+        return total(jnp.where(mask, x, 0)) / total(mask.astype(x.dtype))
+    copies = 1 if axis_name is None else jax.lax.axis_size(axis_name)
+    return total(x) / (copies * x.size // x.shape[-1])

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from ..loops import Remat, check_options, scan
-from ..tree import check_index, is_traced
+from ..tree import check_index, is_traced, outline
 from ._cells import Cell
+
+# Below this, one product for all the steps' inputs beats one per step.
+_EFFICIENT_BATCH = 32
 
 
 class RNN(eqx.Module):
@@ -52,28 +56,37 @@ class RNN(eqx.Module):
         if x.ndim < 2 or (lengths is not None and jnp.shape(lengths) != x.shape[:-2]):
             raise ValueError(
                 "An RNN takes inputs of shape (*batch, time, features) and `seq_lengths` of shape "
-                f"(*batch,), but got {x.shape} and {None if lengths is None else jnp.shape(lengths)}."
+                f"(*batch,), but got {outline(x)} and {outline(lengths)}."
             )
         *batch, time, features = x.shape
         if carry is None:
             carry = self.cell.initialize_carry((*batch, features))
-        project, recur = (
-            self.cell.split() if isinstance(self.cell, Cell) else (lambda x: x, self.cell)
-        )
         options = {"reverse": reverse, "remat": self.remat, "unroll": self.unroll}
-        if lengths is None:
-            carry, y = scan(recur, carry, project(jnp.moveaxis(x, -2, 0)), **options)
-            return carry, jnp.moveaxis(y, 0, len(batch))
+        xs, step, real = jnp.moveaxis(x, -2, 0), self.cell, None
+        if lengths is not None:
+            if not is_traced(lengths):
+                check_index(lengths, time + 1, f"`seq_lengths` on {time} steps")
+            if not isinstance(self.cell, Cell):
+                run = lambda carry, xs, n: scan(self.cell, carry, xs, valid=n, **options)
+                for _ in batch:
+                    run = jax.vmap(run, (0, 1, 0))
+                return run(carry, xs, jnp.asarray(lengths))
+            # Our own cells are finite on zeros, so masks suffice, which are faster than `valid=`.
+            n = jnp.asarray(lengths)[None, ..., None]
+            outside = (n < 0) | (n > time)
+            real = (jax.lax.broadcasted_iota(int, (time, *batch, 1), 0) < n) | outside
+            xs = jnp.where(outside, jnp.nan, jnp.where(real, xs, 0))
+        if isinstance(self.cell, Cell) and math.prod(batch) < _EFFICIENT_BATCH:
+            project, step = self.cell.split()
+            xs = project(xs)
 
-        if not is_traced(lengths):
-            check_index(lengths, time + 1, f"`seq_lengths` on {time} steps")
-        lengths = jnp.asarray(lengths)
-        real = jax.lax.broadcasted_iota(int, x.shape, len(batch)) < lengths[..., None, None]
-        run = lambda carry, x, n: scan(recur, carry, x, valid=n, **options)
-        for _ in batch:
-            run = jax.vmap(run, (0, 1, 0))
-        # Zeroed, since the projection's gradient would multiply whatever the padding holds.
-        return run(carry, project(jnp.moveaxis(jnp.where(real, x, 0), -2, 0)), lengths)
+        def masked(carry: PyTree, inputs: tuple[Array, Array | None]) -> tuple[PyTree, Array]:
+            new, real = step(carry, inputs[0]), inputs[1]
+            keep = lambda new, old: jnp.where(real, new, old)  # pyright: ignore
+            return new if real is None else jax.tree.map(keep, new, (carry, 0))
+
+        carry, y = scan(masked, carry, (xs, real), **options)
+        return carry, jnp.moveaxis(y, 0, len(batch))
 
 
 def _flip(y: Array, lengths: Any) -> Array:
@@ -95,7 +108,8 @@ class Bidirectional(eqx.Module):
     `initial_carry`, and the carry that `return_carry=True` gives, are pairs.
 
     >>> rnn = lambda seed: fn.nn.RNN(fn.nn.LSTMCell(3, 5, key=jax.random.key(seed)))
-    >>> fn.nn.Bidirectional(rnn(0), rnn(1))(jnp.ones((2, 4, 3)), seq_lengths=jnp.array([4, 2])).shape
+    >>> both = fn.nn.Bidirectional(rnn(0), rnn(1))
+    >>> both(jnp.ones((2, 4, 3)), seq_lengths=jnp.array([4, 2])).shape
     (2, 4, 10)
     """
 

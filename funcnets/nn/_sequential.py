@@ -15,7 +15,8 @@ class Sequential(eqx.Module):
     If any layer has running statistics, so has the Sequential: it returns `(y, sequential)`. To
     compile a long list once per kind of layer, use `fn.roll`.
 
-    >>> model = fn.nn.Sequential(fn.nn.Linear(4, 8, key=jax.random.key(0)), fn.nn.BatchNorm(8), jax.nn.relu)
+    >>> linear = fn.nn.Linear(4, 8, key=jax.random.key(0))
+    >>> model = fn.nn.Sequential(linear, fn.nn.BatchNorm(8), jax.nn.relu)
     >>> y, model = model(jnp.ones((2, 4)))
     >>> y.shape
     (2, 8)

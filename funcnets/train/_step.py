@@ -88,8 +88,9 @@ def _new_statistics(old: PyTree, new: PyTree) -> list[Statistics]:
         return list(before.values())
     if found := first_difference(outline(before), outline(after := find(new))):
         raise ValueError(
-            f"`fn.Loss(model=)` must be the whole model, but at {show_path('statistics', found.path)} "
-            f"the trainer's has {found.left} and the returned one has {found.right}."
+            f"`fn.Loss(model=)` must be the whole model, but its statistics differ at "
+            f"{show_path('statistics', found.path)}: the trainer's model has {found.left}, and "
+            f"the returned one has {found.right}."
         )
     return list(after.values())
 
