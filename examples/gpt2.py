@@ -81,7 +81,7 @@ def generate(model, prompt, n, temperature=0.0, key=None):
     cache = model.blocks.map(lambda block: block.attention.init_cache((*batch, length + n, width)))
     x, cache = model.blocks.thread(model.embed(prompt, 0), cache)
     _, tokens = fn.scan(step, (x[..., -1:, :], cache), length + jnp.arange(n), key=key)
-    return jnp.moveaxis(tokens, 0, -1)
+    return eqx.error_if(jnp.moveaxis(tokens, 0, -1), jnp.isnan(x).any(), "A token is out of range.")
 
 
 def load(source="distilbert/distilgpt2"):

@@ -25,6 +25,13 @@ def stack():
     return fn.Stack(linear, 3, key=KEY)
 
 
+class Forgetful(eqx.Module):
+    norm: fn.nn.BatchNorm
+
+    def __call__(self, x):
+        return self.norm(x)
+
+
 def attention(**options):
     return fn.nn.MultiHeadAttention(2, 4, key=KEY, **options)
 
@@ -251,7 +258,7 @@ MISTAKES = {
     "channels first": (
         lambda: fn.nn.Conv(3, 8, (3, 3), key=KEY)(jnp.ones((2, 3, 8, 8))),
         ValueError,
-        ["(2, 3, 8, 8)", "channels go last", "jnp.moveaxis(x, 1, -1)"],
+        ["(2, 3, 8, 8)", "channels come first", "jnp.moveaxis(x, 1, -1)"],
     ),
     "no channels": (
         lambda: fn.nn.Conv(1, 8, (3, 3), key=KEY)(jnp.ones((8, 8))),
@@ -289,6 +296,48 @@ MISTAKES = {
         IndexError,
         ["room for 3", "needs 4", "init_cache"],
     ),
+    "another layer back": (
+        lambda: fn.Stack.of([Forgetful(fn.nn.BatchNorm(4))] * 2).update(jnp.eye(4)),
+        TypeError,
+        ["Forgetful must return itself", "BatchNorm", "eqx.tree_at"],
+    ),
+    "statistics in a rolled call": (
+        lambda: fn.roll([fn.nn.BatchNorm(4), jnp.sin])(jnp.eye(4)),
+        TypeError,
+        [".update(x)"],
+    ),
+    "pair as input": (lambda: linear()(fn.nn.BatchNorm(4)(jnp.eye(4))), TypeError, ["y, norm ="]),
+    "norm mask": (lambda: fn.nn.BatchNorm(4)(jnp.eye(4), mask=X > 0), ValueError, ["[..., None]"]),
+    "flax option": (
+        lambda: fn.nn.BatchNorm(4, use_running_average=True),
+        TypeError,
+        ["inference="],
+    ),
+    "int window": (lambda: fn.nn.max_pool(jnp.ones((4, 4, 1)), 2), TypeError, ["(2, 2)"]),
+    "additive mask": (lambda: attention()(jnp.eye(4), mask=jnp.eye(4)), TypeError, ["mask > 0"]),
+    "boolean bias": (lambda: attention()(jnp.eye(4), bias=jnp.eye(4) > 0), TypeError, ["bool"]),
+    "one position per example": (
+        lambda: attention(rotary_base=10.0)(jnp.ones((2, 1, 4)), positions=jnp.arange(2)),
+        ValueError,
+        ["(2,)", "(2, 1)"],
+    ),
+    "positions unused": (lambda: attention()(jnp.eye(4), positions=X), ValueError, ["rotary_base"]),
+    "cached cross-attention": (
+        lambda: attention()(jnp.eye(4), jnp.eye(4), cache=attention().init_cache((8, 4))),
+        ValueError,
+        ["self-attention"],
+    ),
+    "causal, unequal lengths": (
+        lambda: attention()(X[None], jnp.eye(4), is_causal=True),
+        ValueError,
+        ["1 queries", "4 keys"],
+    ),
+    "cache without features": (
+        lambda: attention().init_cache((2, 9)),
+        ValueError,
+        ["max_length, 4"],
+    ),
+    "nothing to adapt": (lambda: fn.nn.add_lora(X, 1, key=KEY), ValueError, ["no `fn.nn.Linear`"]),
     "cache batch": (
         lambda: attention()(jnp.ones((2, 1, 4)), attention().init_cache((3, 4))),
         ValueError,

@@ -280,3 +280,24 @@ def test_lora_everywhere():
     assert jax.tree.structure(merged) == jax.tree.structure(model)
     assert_close(run(merged), run(step))
     assert jnp.abs(step[0][0].out.lora_b).max() > 0
+
+
+def test_lora_on_bfloat16_is_stored_wide():
+    tuned = fn.nn.add_lora(fn.nn.Linear(2, 2, param_dtype=jnp.bfloat16, key=KEY), 1, key=KEY)
+    assert (tuned.lora_a.dtype, tuned(jnp.ones(2, jnp.bfloat16)).dtype) == (
+        jnp.float32,
+        jnp.bfloat16,
+    )
+
+
+def test_statistics_survive_a_cast_to_bfloat16_and_an_empty_mask():
+    norm, x = jax.tree.map(jnp.bfloat16, (fn.nn.BatchNorm(1), jnp.array([[3.0], [7.0]])))
+    norm = fn.repeat(lambda norm: norm(x)[1], norm, 2000)
+    assert_close((norm.mean[0], norm.var[0]), (5.0, 4.0))
+    assert_close(norm(x, mask=jnp.zeros((2, 1), bool))[1], norm, 1e-9)
+
+
+def test_activations_of_layers_with_statistics():
+    stack = fn.Stack(normed, 2, key=KEY)
+    expected = [updated(stack[:n], X)[0] for n in (1, 2)]
+    assert_close([list(stack.activations(X)), fn.roll(stack).activations(X)], [expected] * 2)

@@ -142,6 +142,7 @@ def test_batch_norm(batch, momentum, mode, dtype, options):
     dtypes,
 )
 def test_attention(kv_heads, cross, masked, causal, precision, batch, types):
+    causal = causal and not cross
     sizes = {"out_features": 5, "num_kv_heads": kv_heads, "in_kv_features": 3 if cross else None}
     pair = twins("MultiHeadAttention", 4, 6, 8, precision=precision, **sizes, **types)
     inputs = (normal(0, *batch, 4, 6), normal(1, *batch, 5, 3))[: 1 + cross]

@@ -14,6 +14,7 @@ from ..loops import (
     Stack,
     Static,
     Unstackable,
+    apply_layer,
     call_layer,
     check_key,
     check_options,
@@ -21,6 +22,7 @@ from ..loops import (
     hide,
     hide_flags,
     reveal,
+    step_layer,
     thread_layer,
     update_layer,
 )
@@ -76,7 +78,7 @@ class Rolled(Container):
         self, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
     ) -> Any:
         def visit(x: PyTree, layer: Any, _: Any, key: Any) -> tuple[PyTree, None]:
-            return call_layer(layer, key, x, *args, **kwargs), None
+            return apply_layer(layer, key, x, *args, **kwargs), None
 
         return self._walk(visit, x, None, key)[0]
 
@@ -84,7 +86,7 @@ class Rolled(Container):
         self, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
     ) -> list[Any]:
         """Calls the layers, and returns a list of every layer's output."""
-        visit = lambda x, layer, _, key: (call_layer(layer, key, x, *args, **kwargs),) * 2
+        visit = lambda x, layer, _, key: step_layer(layer, key, x, *args, **kwargs)[:1] * 2
         try:
             return list(self._walk(visit, x, None, key)[1])
         except Unstackable:  # outputs of unlike shapes keep their layers apart
@@ -97,13 +99,8 @@ class Rolled(Container):
 
         If some layers have running statistics, only those do, and the rest are called plainly.
         """
-        marked = has_statistics(self)
-
-        def visit(x: PyTree, layer: Any, _: Any, key: Any) -> tuple[PyTree, Any]:
-            if marked and not has_statistics(layer):
-                return call_layer(layer, key, x, *args, **kwargs), layer
-            return update_layer(layer, key, x, *args, **kwargs)
-
+        call = step_layer if has_statistics(self) else update_layer
+        visit = lambda x, layer, _, key: call(layer, key, x, *args, **kwargs)
         return self._walk(visit, x, None, key)
 
     def thread(

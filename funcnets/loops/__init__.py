@@ -2,7 +2,7 @@
 
 from ._stack import Editor, Stack, collect, from_stored, take_layers  # isort: skip
 from ._build import initialise, vectorised
-from ._container import Container, call_layer, thread_layer, update_layer
+from ._container import Container, apply_layer, call_layer, step_layer, thread_layer, update_layer
 from ._engine import Unstackable
 from ._failure import Result
 from ._fixed_point import fixed_point
@@ -27,6 +27,7 @@ __all__ = [
     "Stack",
     "Static",
     "Unstackable",
+    "apply_layer",
     "call_layer",
     "check_key",
     "check_options",
@@ -45,6 +46,7 @@ __all__ = [
     "repeat",
     "reveal",
     "scan",
+    "step_layer",
     "take_layers",
     "thread_layer",
     "trace",

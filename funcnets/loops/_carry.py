@@ -83,8 +83,8 @@ def check_shapes(before: CarryType, after: CarryType) -> None:
         raise TypeError(
             f"The carry changes structure: {show_path('carry', found.path)} goes into a step as "
             f"{found.left} and comes out as {found.right}. Return the structure that you were "
-            "given, and give `init` that structure from the start. Layers that return "
-            "themselves, as BatchNorm does, run by `stack.update(x)`."
+            "given, and give `init` that structure from the start. For layers that return "
+            "a state too, use `stack.update` or `stack.thread`."
         )
     for path, old in before.leaves.items():
         new = after.leaves[path]

@@ -45,7 +45,9 @@ def scan(
     """
     check_body(f, key, "`fn.scan`", positional=2)
     keyed = _engine.with_keys(f, key)
-    body = lambda *args: check_pair(keyed(*args), "The body of `fn.scan`", "(carry, y)")
+    body = lambda *args: check_pair(
+        keyed(*args), "The body of `fn.scan`", "(carry, y)", "Without `y`, use `fn.fold`."
+    )
     inputs = _xs.read(xs, length)
     carry, ys = _engine.run(
         body, init, inputs, valid=valid, reverse=reverse, remat=remat, unroll=unroll

@@ -17,7 +17,7 @@ from ..tree import (
     watch_outside,
 )
 from . import _layers
-from ._container import call_layer, thread_layer, update_layer
+from ._container import apply_layer, call_layer, step_layer, thread_layer, update_layer
 from ._layers import PerLayer, Ranks, Stored, reveal
 from ._options import Remat, check_count, check_options
 from ._signature import check_key
@@ -77,17 +77,17 @@ class Stack(Stored, Generic[Layer]):
         """
 
         def step(x: PyTree, layer: Any, key: PRNGKeyArray | None = None) -> tuple[PyTree, None]:
-            return call_layer(layer, key, x, *args, **kwargs), None
+            return apply_layer(layer, key, x, *args, **kwargs), None
 
         return self._scan(step, x, self, key)[0] if self._length else x
 
     def activations(
         self, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
     ) -> PyTree:
-        """Calls the stack, and returns every layer's output, stacked. The last is the stack's."""
+        """Calls the stack, and returns every layer's output, stacked. Statistics stay as is."""
 
         def step(x: PyTree, layer: Any, key: PRNGKeyArray | None = None) -> tuple[PyTree, PyTree]:
-            x = call_layer(layer, key, x, *args, **kwargs)
+            x, _ = step_layer(layer, key, x, *args, **kwargs)
             return x, x
 
         return self._scan(step, x, self, key)[1]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.nn import initializers
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from ..loops import check_key
+from ..loops import Stack, check_key
 from ._cache import KVCache
 from ._common import LECUN_NORMAL, DType, Initializer, optional_dtype, promote, to_rank, widened
 from ._dropout import Dropout
@@ -93,7 +93,11 @@ class MultiHeadAttention(eqx.Module):
 
         Its dtype is by default the one that the layer computes in.
         """
-        *batch, max_length, _ = input_shape
+        *batch, max_length, features = input_shape
+        if features != (expected := getattr(self.query, "in_features", features)):
+            raise ValueError(
+                f"`init_cache` takes (*batch, max_length, {expected}), not {input_shape}."
+            )
         dtype = dtype or self.dtype or jax.tree.leaves(self.key)[0].dtype
         empty = lambda: jnp.zeros((*batch, self.num_kv_heads, max_length, self.head_dim), dtype)
         return KVCache(empty(), empty(), jnp.int32(0))
@@ -121,6 +125,12 @@ class MultiHeadAttention(eqx.Module):
         """
         if isinstance(inputs_k, KVCache):  # as `stack.thread` passes it
             inputs_k, cache = None, inputs_k
+        if isinstance(inputs_k, Stack) or isinstance(cache, Stack):
+            raise TypeError("Each layer needs its own cache: use `stack.thread(x, caches)`.")
+        if inputs_k is not None and (cache is not None or positions is not None):
+            raise ValueError(
+                "`cache` and `positions` are for self-attention. Leave `inputs_k` out."
+            )
         inputs_k = inputs_q if inputs_k is None else inputs_k
         inputs_v = inputs_k if inputs_v is None else inputs_v
         _check_sequences(inputs_q, inputs_k, inputs_v)
@@ -128,6 +138,13 @@ class MultiHeadAttention(eqx.Module):
             self.dtype, self.query(inputs_q), self.key(inputs_k), self.value(inputs_v)
         )
         *batch, length, heads, _ = q.shape
+        if is_causal and length != k.shape[-3]:
+            raise ValueError(
+                f"`is_causal` cannot tell how {length} queries line up with {k.shape[-3]} keys. "
+                "Pass a `mask`, or to continue a sequence, a `cache`."
+            )
+        if positions is not None:
+            _check_positions(jnp.shape(positions), (*batch, length), self.rotary_base)
         start = 0 if cache is None else cache.index
         if self.rotary_base is not None:
             q, k = (_rotate(x, start, positions, self.rotary_base) for x in (q, k))
@@ -189,11 +206,28 @@ def _check_sequences(*inputs: Any) -> None:
         )
 
 
+def _check_positions(shape: tuple[int, ...], tokens: tuple[int, ...], base: float | None) -> None:
+    if base is None:
+        raise ValueError(
+            "`positions` are for rotary attention. Build the layer with `rotary_base=`."
+        )
+    if shape not in (tokens, tokens[-1:]):
+        raise ValueError(
+            f"`positions` has shape {shape}, but needs one per token: {tokens} or {tokens[-1:]}. "
+            "From an offset per example, use `offset[..., None] + jnp.arange(length)`."
+        )
+
+
 def _per_logit(x: Any, name: str, shape: tuple[int, ...]) -> Array | None:
     """A mask or bias with exactly one batch axis."""
     if x is None:
         return None
     x = jnp.asarray(x)
+    if jnp.issubdtype(x.dtype, jnp.floating) != (name == "bias"):
+        raise TypeError(
+            f"`{name}` is {x.dtype}. A mask is boolean, true where attention may go: convert a 0/1 "
+            "mask with `mask > 0`. A bias is floating, and is added to the logits."
+        )
     # With three axes or more, one axis too few would line the batch up with the heads.
     aligned = x.ndim <= 2 or x.ndim == len(shape)
     if not aligned or any(
@@ -202,7 +236,8 @@ def _per_logit(x: Any, name: str, shape: tuple[int, ...]) -> Array | None:
         raise ValueError(
             f"`{name}` has shape {x.shape}, but must be (queries, keys) or have an axis for each "
             f"of (*batch, heads, queries, keys), which is {shape}. Use size 1 where it does not "
-            "vary: a padding mask is `real[:, None, None, :]`."
+            "vary: a padding mask is `real[:, None, None, :]`. With a cache, pad it to "
+            "`max_length`."
         )
     x = to_rank(x, len(shape))
     if math.prod(x.shape[:-3]) > 1:

@@ -47,6 +47,7 @@ def kernel_and_bias(
 
 def common_dtype(dtype: DType, *arrays: ArrayLike | None) -> DType:
     """`dtype`, or without one the arrays' common floating type."""
+    _refuse_pair(arrays[0])
     if dtype is None:
         dtype = jnp.result_type(*(x for x in arrays if x is not None))
     return dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.dtype(jnp.float32)
@@ -77,13 +78,22 @@ def add_bias(y: Array, bias: Array | None) -> Array:
 
 
 def check_features(layer: Any, x: ArrayLike, expected: int) -> None:
+    _refuse_pair(x)
     shape = jnp.shape(x)
     if shape[-1:] != (expected,):
         fix = f"Build the layer for {shape[-1]} features." if shape else "Add a feature axis."
-        if expected in shape:
-            axis = shape.index(expected, int(expected in shape[1:]))
-            fix = f"Features and channels go last: use `jnp.moveaxis(x, {axis}, -1)`."
+        if len(shape) > 2 and expected in shape[:2]:
+            axis = int(shape[1] == expected)
+            fix += f" If its channels come first, move them: `jnp.moveaxis(x, {axis}, -1)`."
         raise ValueError(
             f"{type(layer).__name__} expects {expected} features on the last axis, but its input "
             f"has shape {shape}. {fix}"
+        )
+
+
+def _refuse_pair(x: Any) -> None:
+    if isinstance(x, tuple):
+        raise TypeError(
+            "A layer got a tuple, not an array. A layer with running statistics or a cache returns "
+            "a pair, so unpack it: `y, norm = norm(x)`."
         )

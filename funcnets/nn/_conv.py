@@ -207,8 +207,8 @@ def _as_images(layer: Any, x: Array, features: int) -> tuple[Array, tuple[int, .
     return jax.lax.collapse(x[None], 0, x.ndim - rank), x.shape[: -rank - 1]
 
 
-def per_axis(sizes: Sizes, window: tuple[int, ...], name: str) -> tuple[int, ...]:
-    values = as_tuple(sizes, len(window))
+def per_axis(sizes: Sizes | None, window: tuple[int, ...], name: str) -> tuple[int, ...]:
+    values = as_tuple(1 if sizes is None else sizes, len(window))
     if len(values) != len(window) or min(values) < 1:
         raise ValueError(
             f"`{name}` must be a positive int, or one for each axis of the window {window}, but "

@@ -10,7 +10,16 @@ from jax.nn import initializers
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ..loops import Stack, check_key, collect
-from ._common import DType, Initializer, Sizes, as_tuple, kernel_and_bias, optional_dtype, promote
+from ._common import (
+    DType,
+    Initializer,
+    Sizes,
+    as_tuple,
+    kernel_and_bias,
+    optional_dtype,
+    promote,
+    widened,
+)
 from ._linear import Linear, contract
 
 Model = TypeVar("Model")
@@ -77,20 +86,29 @@ def add_lora(
     """
     check_key(key, "`add_lora`")
     wanted = None if only is None else {only} if isinstance(only, str) else set(only)
-    seen: set[str] = set()
+    seen: list[set[str]] = []
 
     def adapt(layer: Any, names: set[str], key: PRNGKeyArray) -> Any:
-        seen.update(names)
+        seen.append(names)
         if isinstance(layer, LoRA) or not (wanted is None or wanted & names):
             return layer
-        dtypes = {"dtype": layer.dtype, "param_dtype": layer.kernel.dtype}
+        # Stored wide, since small updates vanish in 16 bits, but computed as the layer is.
+        dtypes = {
+            "dtype": layer.dtype or layer.kernel.dtype,
+            "param_dtype": widened(layer.kernel.dtype),
+        }
         return LoRA(
             layer.in_features, rank, layer.out_features, base_module=layer, key=key, **dtypes
         )
 
     adapted = _map_linears(adapt, model, set(), key)
-    if missing := sorted((wanted or set()) - seen):
-        raise ValueError(f"No Linear is in a field named {missing}. The names are {sorted(seen)}.")
+    if not seen:
+        raise ValueError(
+            "The model holds no `fn.nn.Linear` to adapt. Other classes are left alone."
+        )
+    known = sorted(set().union(*seen))
+    if missing := sorted((wanted or set()).difference(known)):
+        raise ValueError(f"No Linear is in a field named {missing}. The names are {known}.")
     return adapted
 
 

@@ -46,7 +46,13 @@ class _Norm(eqx.Module):
         bias_init: Initializer = initializers.zeros,
         scale_init: Initializer = initializers.ones,
         key: PRNGKeyArray | None = None,
+        **unknown: Any,
     ):
+        if unknown:
+            raise TypeError(
+                f"{type(self).__name__} has no option {sorted(unknown)}. Features go last, `key=` "
+                "stands for Flax's `rngs=`, and `inference=` for `use_running_average=`."
+            )
         keys: Any = None, None
         if key is not None:
             check_key(key, type(self).__name__)
@@ -118,14 +124,14 @@ class LayerNorm(_Norm):
 
 
 class RMSNorm(_Norm):
-    """Divides the last axis by its root mean square, then scales it. It has no bias.
+    """Divides the last axis by its root mean square, then scales it. By default it has no bias.
 
     >>> fn.nn.RMSNorm(2)(jnp.array([3.0, -3.0])).round(3).tolist()
     [1.0, -1.0]
     """
 
     def __init__(self, num_features: int, **options: Any):
-        super().__init__(num_features, use_bias=False, **options)
+        super().__init__(num_features, **{"use_bias": False, **options})
 
     def __call__(self, x: Float[ArrayLike, "*batch features"]) -> Float[Array, "*batch features"]:
         h, dtype = self._widen(x)
@@ -195,7 +201,8 @@ class BatchNorm(_Norm):
 
     It keeps running statistics, `old * momentum + new * (1 - momentum)`, and uses them once
     `eqx.nn.inference_mode` has switched it. With `axis_name`, the batch also spans that axis of
-    `jax.vmap` or `jax.shard_map`. Elements where `mask` is false stay out of the statistics.
+    `jax.vmap` or `jax.shard_map`. `mask` has as many axes as `x`, each of its size or 1. Elements
+    where it is false stay out of the statistics.
 
     >>> y, norm = fn.nn.BatchNorm(1, momentum=0.5)(jnp.array([[2.0], [6.0]]))
     >>> y.round(3).tolist(), norm.mean.tolist(), norm.var.tolist()
@@ -246,13 +253,28 @@ class BatchNorm(_Norm):
                 f"BatchNorm is training, but its input of shape {h.shape} has no batch. Pass a "
                 "batch, give it the `axis_name` of your `jax.vmap`, or use `eqx.nn.inference_mode`."
             )
-        masks = () if mask is None else (jnp.broadcast_to(mask, h.shape).astype(bool),)
-        mean, var = _moments(functools.partial(_batch_mean, self.axis_name), h, *masks)
-        blend = lambda old, new: (
-            self.momentum * old + (1 - self.momentum) * new.ravel().astype(old.dtype)
-        )
+        masks = () if mask is None else (_full_mask(mask, h),)
+        average = functools.partial(_batch_mean, self.axis_name)
+        mean, var = _moments(average, h, *masks)
+        # 1, or 0 for a feature that is masked out everywhere.
+        seen = average(jnp.ones(h.shape, var.dtype), *masks).ravel() if masks else 1
+
+        def blend(old: Array, new: Array) -> Array:
+            old = old.astype(widened(old.dtype))  # in 16 bits, the small updates would vanish
+            return old + ((1 - self.momentum) * seen * (new.ravel() - old)).astype(old.dtype)
+
         stats = jax.lax.stop_gradient(Moments(blend(old.mean, mean), blend(old.var, var)))
         return self._finish(h - mean, var, dtype), eqx.tree_at(lambda norm: norm.stats, self, stats)
+
+
+def _full_mask(mask: Any, x: Array) -> Array:
+    shape = jnp.shape(mask)
+    if len(shape) != x.ndim or any(n not in (1, m) for n, m in zip(shape, x.shape, strict=True)):
+        raise ValueError(
+            f"`mask` has shape {shape}, but needs an axis for each of the input's, {x.shape}. For "
+            "one flag per position, pass `mask[..., None]`."
+        )
+    return jnp.broadcast_to(mask, x.shape).astype(bool)
 
 
 def _batch_mean(axis_name: Hashable, x: Array, mask: Array | None = None) -> Array:
@@ -261,6 +283,6 @@ def _batch_mean(axis_name: Hashable, x: Array, mask: Array | None = None) -> Arr
         return x if axis_name is None else jax.lax.psum(x, axis_name)
 
     if mask is not None:
-        return total(jnp.where(mask, x, 0)) / total(mask.astype(x.dtype))
+        return total(jnp.where(mask, x, 0)) / jnp.maximum(total(mask.astype(x.dtype)), 1)
     copies = 1 if axis_name is None else jax.lax.axis_size(axis_name)
     return total(x) / (copies * x.size // x.shape[-1])

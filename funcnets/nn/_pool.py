@@ -36,7 +36,7 @@ def avg_pool(
     >>> fn.nn.avg_pool(jnp.arange(4.0).reshape(4, 1), (2,), strides=2)[:, 0].tolist()
     [0.5, 2.5]
     """
-    dtype, window = common_dtype(None, x), as_tuple(window_shape)
+    dtype, window = common_dtype(None, x), _window(window_shape)
     wide = jnp.asarray(x, widened(dtype))
     total = lambda x: _pool(x, 0, lax.add, window, strides, padding)
     sums, count = total(wide), math.prod(window)
@@ -44,6 +44,14 @@ def avg_pool(
         ones = jnp.ones((*wide.shape[-len(window) - 1 : -1], 1), wide.dtype)
         count = to_rank(total(ones), wide.ndim)
     return (sums / count).astype(dtype)
+
+
+def _window(shape: Sizes) -> tuple[int, ...]:
+    if isinstance(shape, int):
+        raise TypeError(
+            f"Give the window one size per axis, as in ({shape}, {shape}), not {shape}."
+        )
+    return as_tuple(shape)
 
 
 def _pool(
@@ -54,7 +62,7 @@ def _pool(
     strides: Sizes,
     padding: Padding,
 ) -> Array:
-    window = as_tuple(window)
+    window = _window(window)
     batch = x.ndim - len(window) - 1
     if batch < 0:
         raise ValueError(

@@ -118,6 +118,10 @@ class Bidirectional(eqx.Module):
     merge_fn: Callable[..., Array] = eqx.field(static=True, default=_concatenate, kw_only=True)
     return_carry: bool = eqx.field(static=True, default=False, kw_only=True)
 
+    def __check_init__(self) -> None:
+        if not (isinstance(self.forward_rnn, RNN) and isinstance(self.backward_rnn, RNN)):
+            raise TypeError("Bidirectional takes two RNNs. Wrap each cell as `fn.nn.RNN(cell)`.")
+
     def __call__(
         self,
         inputs: Float[ArrayLike, "*batch time features"],

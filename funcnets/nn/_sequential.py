@@ -5,7 +5,7 @@ import equinox as eqx
 import jax
 from jaxtyping import PRNGKeyArray, PyTree
 
-from ..loops import call_layer, update_layer
+from ..loops import step_layer
 from ..tree import Fixed, has_statistics, unwrap
 
 
@@ -44,8 +44,5 @@ class Sequential(eqx.Module):
         layers = list(map(unwrap, self.layers))
         for i, layer in enumerate(layers):
             own = None if key is None else jax.random.fold_in(key, i)
-            if has_statistics(layer):
-                x, layers[i] = update_layer(layer, own, x)
-            else:
-                x = call_layer(layer, own, x)
+            x, layers[i] = step_layer(layer, own, x)
         return (x, Sequential(*layers)) if has_statistics(self) else x
