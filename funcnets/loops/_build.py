@@ -1,6 +1,7 @@
 """Makes the layers of a stack in one compiled call."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,8 @@ from ._program import as_array, compile_once, trace
 from ._signature import check_key, key_first
 from ._static import Static
 from ._threefry import run_with_fused_bits
+
+_SMALL = 2**20
 
 
 def layers(make: Callable[..., Any], n: int, xs: PyTree, key: Any) -> PyTree:
@@ -58,5 +61,10 @@ def initialise(make: Callable[[], PyTree]) -> PyTree:
     """`make()`, as one program that is quick to compile."""
     program, consts, skeleton = trace(lambda: split(make()))
     run = functools.partial(run_with_fused_bits, program.jaxpr)
-    arrays = compile_once(run, [program], "initialise", consts)(*consts)
+    # Code that runs once on little data is not worth optimising.
+    small = sum(math.prod(t.shape) for t in program.out_types) <= _SMALL
+    options = (
+        {"xla_backend_optimization_level": 0} if small and jax.default_backend() == "cpu" else None
+    )
+    arrays = compile_once(run, [program], "initialise", consts, options)(*consts)
     return skeleton.fill(map(as_array, arrays))

@@ -109,23 +109,33 @@ def is_staging() -> bool:
 
 
 def compile_once(
-    function: Callable[..., Any], programs: Sequence[Program], settings: Hashable, args: Any
+    function: Callable[..., Any],
+    programs: Sequence[Program],
+    settings: Hashable,
+    args: Any,
+    options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """`function` for calling on `args`, compiled unless an outer `jax.jit` will compile it.
 
-    `programs` and `settings` together must determine what `function` does.
+    `programs` and `settings` together must determine what `function` does, and the compiler
+    `options`, which JAX takes only outside all transforms.
     """
     if is_staging():
         return function
     differentiable = is_traced(*jax.tree.leaves(args))
     identities = tuple(program.identity(differentiable) for program in programs)
-    return _jit(_Keyed((differentiable, identities, settings), function))
+    return _jit(
+        _Keyed(
+            (differentiable, identities, settings), function, None if differentiable else options
+        )
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class _Keyed:
     key: Hashable
     function: Callable[..., Any] = dataclasses.field(compare=False)
+    options: dict[str, Any] | None = dataclasses.field(compare=False)
 
 
 @functools.lru_cache(maxsize=MAX_COMPILED)
@@ -133,7 +143,7 @@ def _jit(keyed: _Keyed) -> Callable[..., Any]:
     def funcnets_program(*args: Any) -> Any:
         return keyed.function(*args)
 
-    return jax.jit(funcnets_program)
+    return jax.jit(funcnets_program, compiler_options=keyed.options)
 
 
 _Reading = tuple[Hashable, frozenset[Hashable]]

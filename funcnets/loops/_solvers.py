@@ -1,6 +1,7 @@
 """Ways to find `z` with `z = f(z)`, on lists of arrays. None of them is differentiated."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -45,80 +46,68 @@ class Solver(NamedTuple):
     atol: float | None
     max_steps: int
 
-    def solve(self, f: Function, z: Arrays) -> Solution:
+    def solve(self, f: Function, start: Arrays) -> Solution:
         if self.method is None:
-            return self._iterate(f, z, None, lambda memory, z, new, _: (memory, new))
-        if isinstance(self.method, Anderson):
-            return self._iterate(f, z, *_anderson(z, self.method.memory))
-        import optimistix
+            z, steps, excess, peaks = self._iterate(f, start, None, None)
+        elif isinstance(self.method, Anderson):
+            z, steps, excess, peaks = self._iterate(f, start, *_anderson(start, self.method.memory))
+        else:
+            import optimistix
 
-        found = optimistix.fixed_point(
-            lambda z, _: f(z), self.method, z, max_steps=self.max_steps, throw=False
-        )
-        # Judged by our own test, since a minimiser may succeed where there is no fixed point.
-        steps, first = jnp.int32(found.stats["num_steps"]), self._measure(z, f(z))
-        last = self._measure(found.value, f(found.value))
-        return Solution(found.value, steps, _judge(last, first.change, first.noise))
+            found = optimistix.fixed_point(
+                lambda z, _: f(z), self.method, start, max_steps=self.max_steps, throw=False
+            )
+            # Judged by our own test, since a minimiser may succeed where there is no fixed point.
+            z, steps = found.value, jnp.int32(found.stats["num_steps"])
+            excess, peaks = self._measure(z, f(z))[0], self._measure(start, f(start))[1]
+        excess = jnp.stack(excess)
+        ran_away = jnp.stack(list(map(self._ran_away, start, z, peaks)))
+        return Solution(z, steps, jnp.where((excess <= 1).all() & ran_away, jnp.nan, excess))
 
-    def _iterate(self, f: Function, z: Arrays, memory: Any, propose: Any) -> Solution:
+    def _iterate(self, f: Function, z: Arrays, memory: Any, propose: Any) -> Any:
+        """Returns the state, the steps taken, and per leaf the excess and the largest change."""
+        unsettled = lambda excess: functools.reduce(jnp.maximum, excess) > 1  # not if NaN
+
         def body(carry: Any) -> Any:
-            (z, steps, _), memory, peak, first_noise = carry
+            z, steps, _, peaks, memory = carry
             new = f(z)
-            now = self._measure(z, new)
-            peak, first_noise = (
-                jnp.maximum(peak, now.change),
-                jnp.where(steps == 0, now.noise, first_noise),
-            )
-            excess = _judge(now, peak, first_noise)
-            memory, guess = propose(memory, z, new, steps)
-            if guess is not new:
-                new = [jnp.where(excess.max() > 1, *pair) for pair in zip(guess, new, strict=True)]
-            return Solution(new, steps + 1, excess), memory, peak, first_noise
+            excess, changes = self._measure(z, new)
+            if propose is not None:
+                memory, guess = propose(memory, z, new, steps)
+                new = [jnp.where(unsettled(excess), *pair) for pair in zip(guess, new, strict=True)]
+            return new, steps + 1, excess, list(map(jnp.maximum, peaks, changes)), memory
 
-        def more(carry: Any) -> Array:
-            _, steps, excess = carry[0]
-            return (excess > 1).any() & ~jnp.isnan(excess).any() & (steps < self.max_steps)
+        more = lambda carry: unsettled(carry[2]) & (carry[1] < self.max_steps)
+        excess, peaks = [jnp.float32(jnp.inf)] * len(z), [jnp.zeros((), float)] * len(z)
+        return lax.while_loop(more, body, (z, jnp.int32(0), excess, peaks, memory))[:4]
 
-        zeros = jnp.zeros(len(z), jnp.result_type(float))
-        start = Solution(z, jnp.int32(0), jnp.full(len(z), jnp.inf, jnp.float32))
-        return lax.while_loop(more, body, (start, memory, zeros, zeros))[0]
-
-    def _measure(self, old: Arrays, new: Arrays) -> "_Measures":
-        rows = []
+    def _measure(self, old: Arrays, new: Arrays) -> tuple[Arrays, Arrays]:
+        """Each leaf's change as a multiple of its tolerance (NaN if not finite), and the change."""
+        excesses, changes = [], []
         for a, b in zip(old, new, strict=True):
-            if not eqx.is_inexact_array(b):
-                rows.append(((a != b).any().astype(float), 0.0, 0.0))
-                continue
-            rtol, atol = default_tolerances(b.dtype)
-            rtol = rtol if self.rtol is None else self.rtol
-            atol = atol if self.atol is None else self.atol
-            # Elements at rest, such as a mask of -1e9, loosen the tolerance only a little.
-            size, moving = largest(b), largest(jnp.where(a == b, 0, b))
-            rows.append(
-                (
-                    largest(_widen(b) - _widen(a)),
-                    atol + rtol * jnp.minimum(size, 16 * moving),
-                    rtol * size,
-                )
-            )
-        columns = zip(*rows, strict=True)
-        return _Measures(*(jnp.stack([jnp.asarray(x, float) for x in c]) for c in columns))
+            if eqx.is_inexact_array(b):
+                rtol, atol = self._tolerances(b)
+                # Elements at rest, such as a mask of -1e9, loosen the tolerance only a little.
+                sizes = jnp.abs(_widen(b))
+                size = jnp.minimum(sizes.max(initial=0), 16 * sizes.max(initial=0, where=a != b))
+                change, tolerance = largest(_widen(b) - _widen(a)), atol + rtol * size
+            else:
+                change, tolerance = (a != b).any().astype(float), 0.0
+            excess = jnp.where(change == 0, 0, change / tolerance)
+            excesses.append(jnp.where(jnp.isfinite(change), excess, jnp.nan).astype(jnp.float32))
+            changes.append(change.astype(float))
+        return excesses, changes
 
+    def _ran_away(self, start: Array, end: Array, peak: Array) -> Array:
+        """Whether a leaf grew so large that even its biggest step passes as rounding noise."""
+        if not eqx.is_inexact_array(end):
+            return jnp.array(False)
+        size = largest(end)
+        return (size > 2 * largest(start)) & (2 * self._tolerances(end)[0] * size > peak)
 
-class _Measures(NamedTuple):
-    """Per leaf: the largest change in a step, the change allowed, and `rtol` times the size."""
-
-    change: Array
-    tolerance: Array
-    noise: Array
-
-
-def _judge(now: _Measures, peak: Array, first_noise: Array) -> Array:
-    """Each leaf's change as a multiple of its tolerance, or NaN if the solve has diverged."""
-    excess = jnp.where(now.change == 0, 0, now.change / now.tolerance)
-    # A state that runs away gets so large that even its biggest step passes as rounding noise.
-    ran_away = (excess <= 1).all() & (now.noise > 2 * first_noise) & (2 * now.noise > peak)
-    return jnp.where(jnp.isfinite(now.change) & ~ran_away, excess, jnp.nan).astype(jnp.float32)
+    def _tolerances(self, x: Array) -> tuple[float, float]:
+        rtol, atol = default_tolerances(x.dtype)
+        return rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol
 
 
 def default_tolerances(dtype: Any) -> tuple[float, float]:
