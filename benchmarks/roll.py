@@ -63,6 +63,7 @@ def compile_and_run(name, period):
 
 
 def rows(repeats):
+    """Once each, since the attention list takes minutes."""
     for period in PERIODS:
         work = f"compile the gradient of 96 layers: {period}"
-        yield compile_row(work, compile_and_run, ["funcnets", "list"], repeats, "10x", period)
+        yield compile_row(work, compile_and_run, ["funcnets", "list"], 1, "10x", period)
