@@ -163,7 +163,8 @@ def _read(jaxpr: Jaxpr) -> _Reading:
 
     def parameter(value: Any) -> Hashable:
         if isinstance(value, (Jaxpr, ClosedJaxpr)):
-            contents, inner_rules = _read(getattr(value, "jaxpr", value))
+            inner: Any = getattr(value, "jaxpr", value)
+            contents, inner_rules = _read(inner)
             rules.update(inner_rules)
             return contents, fingerprint(tuple(getattr(value, "consts", ())))
         if isinstance(value, (tuple, list)):
