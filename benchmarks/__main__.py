@@ -6,10 +6,12 @@ import os
 import jax
 
 from . import (
+    bank,
     convolution,
     decode,
     fixed_point,
     layers,
+    optimisers,
     remat,
     residual,
     roll,
@@ -21,6 +23,9 @@ from . import (
 GROUPS = {
     "cold": residual.cold_rows,
     "step": residual.step_rows,
+    "fit": residual.fit_rows,
+    "bank": bank.rows,
+    "optimisers": optimisers.rows,
     "sweeps": sweeps.rows,
     "static": static.rows,
     "while": while_loop.rows,

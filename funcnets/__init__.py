@@ -3,7 +3,7 @@
 from . import nn
 from .containers import Bank, Id, Rolled, bank_id, roll
 from .loops import Anderson, Result, Stack, Static, fixed_point, fold, repeat, scan, while_loop
-from .train import Loss, Trainer
+from .train import Loss, Trainer, freeze, load, per_layer, save, shard, summary, unfreeze
 
 __all__ = [
     "Anderson",
@@ -18,9 +18,16 @@ __all__ = [
     "bank_id",
     "fixed_point",
     "fold",
+    "freeze",
+    "load",
     "nn",
+    "per_layer",
     "repeat",
     "roll",
+    "save",
     "scan",
+    "shard",
+    "summary",
+    "unfreeze",
     "while_loop",
 ]

@@ -1,19 +1,23 @@
-"""Sharded arrays, on four simulated devices. Those must be set up before JAX starts."""
+"""Sharded arrays, on eight simulated devices. Those must be set up before JAX starts."""
 
+import contextlib
 import os
+import socket
 import subprocess
 import sys
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import funcnets as fn
 
-from .reference import KEY, assert_close, normal
+from . import distributed
+from .reference import KEY, assert_close, compilations, normal
 
-SIMULATED = jax.default_backend() == "cpu" and jax.device_count() == 4
-on_four_devices = pytest.mark.skipif(not SIMULATED, reason="runs in the process started below")
+SIMULATED = jax.default_backend() == "cpu" and jax.device_count() == 8
+on_eight_devices = pytest.mark.skipif(not SIMULATED, reason="runs in the process started below")
 KINDS = [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto]
 
 PER_EXAMPLE = {
@@ -27,19 +31,19 @@ PER_EXAMPLE = {
 
 
 def mesh(kind):
-    return jax.set_mesh(jax.make_mesh((4,), ("d",), (kind,)))
+    return jax.set_mesh(jax.make_mesh((4,), ("d",), (kind,), devices=jax.devices()[:4]))
 
 
 @pytest.mark.skipif(SIMULATED, reason="this is that process")
-def test_in_a_process_with_four_devices():
-    env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+def test_in_a_process_with_eight_devices():
+    env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", __file__], env=env, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout[-5000:]
 
 
-@on_four_devices
+@on_eight_devices
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_sharded_layer_axis(kind):
     stack = fn.Stack(lambda key: fn.nn.Linear(2, 2, key=key), 4, key=KEY)
@@ -52,7 +56,7 @@ def test_a_sharded_layer_axis(kind):
     assert_close(outputs, [expected] * 2)
 
 
-@on_four_devices
+@on_eight_devices
 def test_a_carry_that_comes_to_vary_by_device():
     total = lambda xs: fn.fold(jnp.add, jnp.zeros(1), xs)
     with mesh(KINDS[1]):
@@ -62,7 +66,7 @@ def test_a_carry_that_comes_to_vary_by_device():
     assert sums.tolist() == [1, 5, 9, 13]
 
 
-@on_four_devices
+@on_eight_devices
 @pytest.mark.parametrize("how", [*KINDS, "shard_map"])
 @pytest.mark.parametrize("name", PER_EXAMPLE)
 def test_examples_that_stop_apart_on_different_devices(name, how):
@@ -83,7 +87,7 @@ def test_examples_that_stop_apart_on_different_devices(name, how):
     assert_close(actual, expected)
 
 
-@on_four_devices
+@on_eight_devices
 @pytest.mark.parametrize("how", [*KINDS, "shard_map"])
 def test_batch_norm_and_convolution_across_devices(how):
     def loss(conv, x, axis_name=None):
@@ -102,3 +106,68 @@ def test_batch_norm_and_convolution_across_devices(how):
             )
         actual = gradient(f)(conv, jax.device_put(x, jax.P("d")))
     assert_close(actual, expected)
+
+
+@on_eight_devices
+@pytest.mark.parametrize("how", ["data", "sharded", "two axes"])
+def test_training_on_a_mesh_equals_one_device(how, tmp_path):
+    shape, names = ((2, 4), ("d", "f")) if how == "two axes" else ((8,), ("f",))
+    grid = jax.make_mesh(shape, names, (KINDS[0],) * len(shape))
+    build = jax.jit(lambda key: fn.shard(distributed.network(key), grid, "f"))
+    with jax.set_mesh(grid) if how == "data" else contextlib.nullcontext():
+        model = distributed.network(KEY) if how == "data" else build(KEY)
+        start = distributed.trainer(model, mesh=grid if how == "data" else None)
+        start.fit(distributed.batch, 2, checkpoint=tmp_path / "run", progress=False)
+        with compilations() as events:
+            end = start.fit(distributed.batch, 5, checkpoint=tmp_path / "run", progress=False)
+        stepped, scores = end.step(*distributed.batch(5))[0], end.evaluate([distributed.batch(5)])
+    assert not events
+    expected = distributed.on_one_device(5)
+    assert_close(*jax.device_get((end.model, expected.model)))
+    assert_close(*jax.device_get((stepped.model, expected.step(*distributed.batch(5))[0].model)))
+    assert scores == pytest.approx(expected.evaluate([distributed.batch(5)]), 1e-4)
+    for tree in stepped.model, stepped.opt_state[1][0].mu:
+        kernel = jax.tree.leaves(tree["blocks"])[0]
+        assert (
+            kernel.addressable_shards[0].data.size * (1 if how == "data" else shape[-1])
+            == kernel.size
+        )
+        assert len(kernel.devices()) == 8 and len(kernel.addressable_shards[0].data) == 8
+
+
+@on_eight_devices
+def test_a_sharded_build_holds_no_whole_array():
+    grid = jax.make_mesh((8,), ("f",))
+    make = lambda key: fn.Stack(lambda key: fn.nn.Linear(256, 256, key=key), 8, key=key)
+    built = jax.jit(lambda key: fn.shard(make(key), grid)).lower(KEY).compile()
+    memory = built.memory_analysis()
+    assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 8 * 256 * 256 * 4
+    assert_close(jax.device_get(built(KEY)), make(KEY))
+
+
+@on_eight_devices
+def test_a_trainer_on_arrays_with_explicit_sharding():
+    stack, x = fn.Stack(lambda key: fn.nn.Linear(2, 2, key=key), 4, key=KEY), normal(0, 8, 2)
+    step = lambda m, x: fn.Trainer(m, optax.lamb(0.1), lambda m, x: m(x).sum()).step(x)[0].model
+    expected = step(stack, x)
+    with mesh(KINDS[0]):
+        actual = step(jax.device_put(stack, jax.P()), jax.device_put(x, jax.P("d")))
+    assert_close(jax.device_get(actual), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(SIMULATED, reason="runs in the first process")
+def test_two_processes_equal_one_device(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    command = [sys.executable, "-m", "tests.distributed", address, tmp_path / "run"]
+    workers = [subprocess.Popen([*command, rank], env=env) for rank in "01"]
+    try:
+        assert [worker.wait(timeout=240) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    expected = distributed.on_one_device(5)
+    loaded = fn.load(tmp_path / "run", distributed.trainer(distributed.network(KEY)))
+    assert_close((loaded.model, loaded.opt_state), (expected.model, expected.opt_state))

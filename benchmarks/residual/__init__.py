@@ -81,3 +81,33 @@ def step_rows(repeats):
     ours_and = lambda *names: {name: timings[name] for name in ("funcnets", *names, "limit")}
     yield Row("tiny training step", ours_and("Equinox"), "2x")
     yield Row("tiny training step", ours_and("Linen", "NNX"), "1x")
+
+
+def fit_rows(repeats, steps=2000):
+    """Batches come from the host, one by one. Raw JAX gets them all at once, and scans."""
+    states, _ = same_start(depth=2, width=16, size=8)
+    xs, ys = np.random.default_rng(0).standard_normal((2, steps, 8, 16), np.float32)
+    batches, losses = list(zip(xs, ys, strict=True)), {}
+    scanned = jax.jit(
+        lambda s, *data: jax.lax.scan(lambda s, b: library("limit").step(s, *b), s, data)
+    )
+
+    def run(name):
+        if name == "funcnets":
+            states[name] = states[name].fit(batches, progress=False)
+            return states[name].history["loss"]
+        if name == "limit":
+            states[name], history = scanned(states[name], xs, ys)
+            return history
+        history, step = [], library(name).step
+        for x, y in batches:
+            states[name], loss = step(states[name], x, y)
+            history.append(loss)
+        return history
+
+    for name in LIBRARIES:
+        losses[name] = np.array(run(name)[:50])
+        np.testing.assert_allclose(losses[name], losses["funcnets"], rtol=1e-3, err_msg=name)
+    per_step = lambda name: lambda: seconds(lambda: run(name)[-1]) / steps
+    timings = interleave({name: per_step(name) for name in LIBRARIES}, repeats)
+    yield Row("tiny model, a step of `fit`", timings, "2x")

@@ -24,8 +24,12 @@ def build(key, depth, width):
     return fn.Stack(lambda key: Block(width, key), depth, key=key)
 
 
+def loss(model, x, y):
+    return ((model(x) - y) ** 2).mean()
+
+
 def trainer(model):
-    return fn.Trainer(model, optax.adamw(1e-3), lambda model, x, y: ((model(x) - y) ** 2).mean())
+    return fn.Trainer(model, optax.adamw(1e-3), loss)
 
 
 def start(key, depth, width):

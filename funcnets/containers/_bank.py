@@ -1,5 +1,6 @@
+import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -12,14 +13,19 @@ from ..loops import (
     Stack,
     call_layer,
     check_key,
+    concatenate,
+    first_layer,
     from_stored,
     key_first,
     kind,
+    layer_outline,
+    select,
     take_layers,
     update_layer,
     vectorised,
 )
-from ..tree import check_index, fingerprint, is_traced, show_path, split
+from ..tree import check_index, fingerprint, first_difference, is_traced, show_path, split
+from . import _padding
 from ._names import Directory, Id, check_names, code, make_id
 
 Entry = TypeVar("Entry")
@@ -49,6 +55,9 @@ class Bank(eqx.Module, Generic[Entry]):
         *,
         key: PRNGKeyArray | None = None,
     ):
+        if isinstance(make, _Assembled):
+            self._groups, self._directory = make
+            return
         specs = {n: (s,) for n, s in names.items()} if isinstance(names, Mapping) else {}
         names = check_names(names)
         # Stored by name, so that banks that differ only in order have the same leaves.
@@ -82,7 +91,7 @@ class Bank(eqx.Module, Generic[Entry]):
     def __getitem__(self, index: Index) -> Entry:
         """The entry for a name, an id or a position. A bad one that is traced gives NaNs."""
         group, row = self._locate(index, single=True)
-        return self._groups[group][row]
+        return self._masked(self._groups[group][row], group, row)
 
     @property
     def at(self) -> "Editor[Bank[Entry]]":
@@ -106,16 +115,17 @@ class Bank(eqx.Module, Generic[Entry]):
         group, rows = self._locate(index, single=False)
         stack = self._groups[group]
         if jnp.ndim(rows) == 0:
-            return call_layer(stack[rows], key, x, *args, **kwargs)
+            return call_layer(self._masked(stack[rows], group, rows), key, x, *args, **kwargs)
         _check_batch(x, jnp.shape(rows))
         entries, rebuild = take_layers(stack, rows, self._name())
         examples, skeleton = split(x)
 
-        def example(entry: list[Array], x: list[Array], i: Array) -> Any:
+        def example(arrays: list[Array], row: Array, x: list[Array], i: Array) -> Any:
             own_key = None if key is None else jax.random.fold_in(key, i)
-            return call_layer(rebuild(entry), own_key, skeleton.fill(x), *args, **kwargs)
+            entry = self._masked(rebuild(arrays), group, row)
+            return call_layer(entry, own_key, skeleton.fill(x), *args, **kwargs)
 
-        return eqx.filter_vmap(example)(entries, examples, jnp.arange(jnp.shape(rows)[0]))
+        return eqx.filter_vmap(example)(entries, rows, examples, jnp.arange(jnp.shape(rows)[0]))
 
     def update(
         self, index: Index, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
@@ -123,6 +133,73 @@ class Bank(eqx.Module, Generic[Entry]):
         """Calls one entry that returns itself, updated. Returns the output and the new bank."""
         y, entry = update_layer(self[index], key, x, *args, **kwargs)
         return y, self.at[index].set(entry)
+
+    def add(self, entries: Mapping[str, Entry]) -> "Bank[Entry]":
+        """A bank with these entries too. In a padded bank, those that fit are padded."""
+        if taken := [name for name in Bank.of(entries) if name in self]:
+            raise ValueError(
+                f"The bank has an entry {taken[0]!r} already. Replace it with "
+                "`bank.at[name].set(entry)`, or remove it first."
+            )
+        entries, widths = dict(entries), dict(self._directory.widths)
+        if widths:
+            like = first_layer(self._groups[self._directory.place(next(iter(widths)))[0]])
+            shapes = _padding.shapes_of(like)
+            for name, entry in entries.items():
+                own = _padding.shapes_of(entry)
+                if _padding.fits(own, shapes) and kind(
+                    wide := _padding.resize(entry, shapes)
+                ) == kind(like):
+                    entries[name], widths[name] = wide, own
+        added = [([name], [entry]) for name, entry in entries.items()]
+        return _assemble((*self.names, *entries), [*self._parts(), *added], widths)
+
+    def remove(self, *names: str) -> "Bank[Entry]":
+        """A bank without these entries."""
+        gone = {name for name in names if self._directory.place(name)}
+        kept = lambda names: [i for i, name in enumerate(names) if name not in gone]
+        parts = [
+            ([ns[i] for i in kept(ns)], select(stack, kept(ns)))
+            for ns, stack in self._parts()
+            if kept(ns)
+        ]
+        widths = {name: shapes for name, shapes in self._directory.widths if name not in gone}
+        return _assemble(tuple(name for name in self if name not in gone), parts, widths)
+
+    def padded(self) -> "Bank[Entry]":
+        """Pads all entries with zeros to the widest, so that one compilation serves them all.
+
+        Padding reads as zero and gets no gradient. So a padded input may hold anything finite, and
+        a padded output is zero.
+
+        >>> bank = fn.Bank.of({"a": jnp.ones(1), "b": jnp.ones(3)}).padded()
+        >>> bank["a"].tolist(), bank.unpadded()["a"].tolist()
+        ([1.0, 0.0, 0.0], [1.0])
+        """
+        parts = self.unpadded()._parts()
+        own = [_padding.shapes_of(stack._layers, 1) for _, stack in parts]
+        if len(set(map(_padding.outline_of, own))) > 1:
+            _check_alike(parts)
+        shapes = _padding.widest(own)
+        widths = {name: s for (names, _), s in zip(parts, own, strict=True) for name in names}
+        parts = [
+            (names, stack._with(_padding.resize(stack._layers, shapes, 1)))
+            for names, stack in parts
+        ]
+        _check_alike(parts)
+        return _assemble(self.names, parts, widths)
+
+    def unpadded(self) -> "Bank[Entry]":
+        """Undoes `padded`."""
+        widths, parts = dict(self._directory.widths), []
+        for names, stack in self._parts():
+            rows: dict[Any, list[int]] = {}
+            for row, name in enumerate(names):
+                rows.setdefault(widths.get(name, ()), []).append(row)
+            for shapes, own in rows.items():
+                layers = _padding.resize(select(stack, own)._layers, shapes, 1)
+                parts.append(([names[row] for row in own], from_stored(layers, len(own))))
+        return _assemble(self.names, parts, {}) if widths else self
 
     def __len__(self) -> int:
         return len(self.names)
@@ -149,6 +226,13 @@ class Bank(eqx.Module, Generic[Entry]):
         groups = list(self._groups)
         groups[group] = groups[group].at[row].set(entry)
         return eqx.tree_at(lambda bank: bank._groups, self, tuple(groups))
+
+    def _parts(self) -> list[tuple[list[str], Stack[Entry]]]:
+        return list(zip(self._directory.members, self._groups, strict=True))
+
+    def _masked(self, entry: Entry, group: int, row: Any) -> Entry:
+        sizes = self._directory.sizes[group]
+        return _padding.mask(entry, sizes, row) if sizes else entry
 
     def _name(self) -> str:
         return f"a bank of {len(self)} entries"
@@ -220,18 +304,48 @@ def _group(
     names: tuple[str, ...], parts: Sequence[tuple[list[str], Any]]
 ) -> tuple[tuple[Stack[Any], ...], Directory]:
     """Joins the parts whose entries can stack. A part is some names and their entries."""
-    by_kind: dict[Hashable, list[tuple[list[str], Any]]] = {}
-    for part in parts:
-        by_kind.setdefault(kind(part[1][0]), []).append(part)
-    stacks, group_of = [], {}
-    for alike in by_kind.values():
-        group_of |= {name: len(stacks) for part_names, _ in alike for name in part_names}
-        if len(alike) == 1 and isinstance(alike[0][1], Stack):
-            stacks.append(alike[0][1])
+    by_kind: dict[Hashable, list[tuple[list[str], Stack[Any]]]] = {}
+    loose: dict[Hashable, list[tuple[str, Any]]] = {}
+    for own, entries in parts:
+        if isinstance(entries, Stack):
+            by_kind.setdefault(kind(first_layer(entries)), []).append((own, entries))
         else:
-            entries = {n: e for part in alike for n, e in zip(*part, strict=True)}
-            stacks.append(Stack.of(entries[n] for n in sorted(entries)))
+            loose.setdefault(kind(entries[0]), []).append((own[0], entries[0]))
+    for key, pairs in loose.items():
+        by_kind.setdefault(key, []).append(([n for n, _ in pairs], Stack.of(e for _, e in pairs)))
+    stacks, group_of = [], {}
+    for alike in sorted(by_kind.values(), key=lambda alike: min(min(own) for own, _ in alike)):
+        stored = [name for own, _ in alike for name in own]
+        group_of |= dict.fromkeys(stored, len(stacks))
+        order = sorted(range(len(stored)), key=stored.__getitem__)
+        stacks.append(select(concatenate([stack for _, stack in alike]), order))
     return tuple(stacks), Directory(names, tuple(group_of[name] for name in names))
+
+
+def _assemble(names: tuple[str, ...], parts: Any, widths: Mapping[str, Any]) -> Bank[Any]:
+    groups, directory = _group(check_names(names), parts)
+    directory = dataclasses.replace(directory, widths=tuple(sorted(widths.items())))
+    return Bank(_Assembled(groups, directory), ())  # pyright: ignore[reportArgumentType]
+
+
+class _Assembled(NamedTuple):
+    """Takes the place of `make` when the groups exist already."""
+
+    groups: Any
+    directory: Directory
+
+
+def _check_alike(parts: Sequence[tuple[list[str], Stack[Any]]]) -> None:
+    for names, stack in parts[1:]:
+        if found := first_difference(
+            *(layer_outline(first_layer(s)) for s in (parts[0][1], stack))
+        ):
+            raise ValueError(
+                f"Padding cannot make these entries alike: {show_path('entry', found.path)} is "
+                f"{found.left} in {parts[0][0][0]!r} but {found.right} in {names[0]!r}. They may "
+                "differ only in the sizes of their arrays, as Linear layers do. A norm over the "
+                "width that varies would count the zeros, so put it on the other side."
+            )
 
 
 def _check_batch(x: PyTree, shape: tuple[int, ...]) -> None:

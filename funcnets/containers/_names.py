@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Int, UInt32
 
 from ..tree import is_traced
+from ._padding import Shapes, size_table
 
 
 @jax.tree_util.register_dataclass
@@ -80,6 +81,7 @@ class Directory:
 
     names: tuple[str, ...]
     groups: tuple[int, ...]
+    widths: tuple[tuple[str, Shapes], ...] = ()  # the true shapes of the entries that are padded
 
     @functools.cached_property
     def members(self) -> list[list[str]]:
@@ -100,6 +102,17 @@ class Directory:
     @functools.cached_property
     def alike(self) -> list[frozenset[str]]:
         return [frozenset(names) for names in self.members]
+
+    @functools.cached_property
+    def buckets(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each group, a hash table: by the low word of a name's code, some rows and codes."""
+        return [_hash_table(names) for names in self.members]
+
+    @functools.cached_property
+    def sizes(self) -> list[dict[str, np.ndarray]]:
+        """For each group that is padded, the true shape in each row, by the array's path."""
+        widths = dict(self.widths)
+        return [size_table([widths.get(name) for name in names]) for names in self.members]
 
     def __hash__(self) -> int:
         return len(self.names)
@@ -126,11 +139,11 @@ class Directory:
         """The group and row of a traced id. An unknown name gets a row that is out of range."""
         candidates = self.names if id.alike is None else id.alike
         group = self.one_group([name for name in candidates if name in self.places])
-        high, low = np.array([code(name) for name in self.members[group]], np.uint32).T
-        high_equal = jnp.expand_dims(id.high, -1) == np.broadcast_to(high, (*id.shape, len(high)))
-        low_equal = jnp.expand_dims(id.low, -1) == np.broadcast_to(low, (*id.shape, len(low)))
-        rows = jax.lax.broadcasted_iota(jnp.int32, low_equal.shape, len(id.shape))
-        return group, jnp.where(high_equal & low_equal, rows, len(high)).min(axis=-1)
+        rows, codes = self.buckets[group]
+        bucket = id.low % np.uint32(len(rows))
+        wanted = jnp.stack([id.high, id.low], axis=-1)[..., None, :]
+        equal = (jnp.asarray(codes)[bucket] == wanted).all(-1)
+        return group, jnp.where(equal, jnp.asarray(rows)[bucket], len(self.members[group])).min(-1)
 
     def search_position(self, position: Int[Array, "..."]) -> tuple[int, Int[Array, "..."]]:
         """The group and row of a traced position. A bad one gets a row that is out of range."""
@@ -154,6 +167,16 @@ class Directory:
                 "shape, and make ids with `fn.bank_id(model, name)`, which suits every bank in it."
             )
         return next(iter(examples))
+
+
+def _hash_table(names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    codes = np.array([*map(code, names), (0, 0)], np.uint32)
+    buckets: list[list[int]] = [[] for _ in range(1 + len(names) // 4)]
+    for row, low in enumerate(codes[:-1, 1].tolist()):
+        buckets[low % len(buckets)].append(row)
+    most = max(map(len, buckets))
+    rows = np.array([own + [len(names)] * (most - len(own)) for own in buckets], np.int32)
+    return rows, codes[rows]
 
 
 def check_names(names: Any) -> tuple[str, ...]:

@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
 from ..loops import (
-    Container,
     Remat,
     Stack,
     Static,
@@ -26,7 +25,7 @@ from ..loops import (
     thread_layer,
     update_layer,
 )
-from ..tree import check_index, converts, fingerprint, has_statistics, is_traced, outline
+from ..tree import Container, check_index, converts, fingerprint, has_statistics, is_traced, outline
 from ._periods import find_periods
 
 # (x, layer, the layer's state, key) -> (x, what to keep of this layer)

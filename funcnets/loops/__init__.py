@@ -2,15 +2,26 @@
 
 from ._stack import Editor, Stack, collect, from_stored, take_layers  # isort: skip
 from ._build import initialise, vectorised
-from ._container import Container, apply_layer, call_layer, step_layer, thread_layer, update_layer
+from ._container import apply_layer, call_layer, step_layer, thread_layer, update_layer
 from ._engine import Unstackable
 from ._failure import Result
 from ._fixed_point import fixed_point
-from ._layers import hide, hide_flags, kind, reveal
+from ._layers import (
+    PerLayer,
+    hide,
+    hide_flags,
+    kind,
+    layer_outline,
+    reveal,
+    stack_arrays,
+    store_floats,
+    zip_leaves,
+)
 from ._op import Op
-from ._options import Remat, check_options
-from ._program import compile_once, is_staging, trace
+from ._options import Remat, check_count, check_options
+from ._program import Program, as_array, bind, compile_once, interpret, is_staging, operation, trace
 from ._repeat import repeat
+from ._rows import concatenate, first_layer, select
 from ._scan import fold, scan
 from ._signature import check_key, key_argument, key_first
 from ._solvers import Anderson
@@ -19,38 +30,51 @@ from ._while import while_loop
 
 __all__ = [
     "Anderson",
-    "Container",
     "Editor",
     "Op",
+    "PerLayer",
+    "Program",
     "Remat",
     "Result",
     "Stack",
     "Static",
     "Unstackable",
     "apply_layer",
+    "as_array",
+    "bind",
     "call_layer",
+    "check_count",
     "check_key",
     "check_options",
     "collect",
     "compile_once",
+    "concatenate",
+    "first_layer",
     "fixed_point",
     "fold",
     "from_stored",
     "hide",
     "hide_flags",
     "initialise",
+    "interpret",
     "is_staging",
     "key_argument",
     "key_first",
     "kind",
+    "layer_outline",
+    "operation",
     "repeat",
     "reveal",
     "scan",
+    "select",
+    "stack_arrays",
     "step_layer",
+    "store_floats",
     "take_layers",
     "thread_layer",
     "trace",
     "update_layer",
     "vectorised",
     "while_loop",
+    "zip_leaves",
 ]

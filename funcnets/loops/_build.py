@@ -66,5 +66,5 @@ def initialise(make: Callable[[], PyTree]) -> PyTree:
     options = (
         {"xla_backend_optimization_level": 0} if small and jax.default_backend() == "cpu" else None
     )
-    arrays = compile_once(run, [program], "initialise", consts, options)(*consts)
+    arrays = compile_once(run, [program], "initialise", consts, compiler_options=options)(*consts)
     return skeleton.fill(map(as_array, arrays))

@@ -6,12 +6,8 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import PRNGKeyArray
 
-from ..tree import has_statistics, outline
+from ..tree import Container, has_statistics, outline, plain_type
 from ._signature import key_argument
-
-
-class Container(eqx.Module):
-    """Holds layers, and has `update` and `thread` methods in place of a stateful layer's call."""
 
 
 def call_layer(layer: Any, key: PRNGKeyArray | None, /, *args: Any, **kwargs: Any) -> Any:
@@ -25,7 +21,7 @@ def apply_layer(layer: Any, key: PRNGKeyArray | None, /, *args: Any, **kwargs: A
     if (
         type(out) is tuple
         and len(out) == 2
-        and type(out[1]) is type(layer)
+        and plain_type(out[1]) is plain_type(layer)
         and has_statistics(layer)
     ):
         raise TypeError(
@@ -38,7 +34,7 @@ def apply_layer(layer: Any, key: PRNGKeyArray | None, /, *args: Any, **kwargs: A
 def update_layer(layer: Any, key: PRNGKeyArray | None, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a layer that returns itself, updated."""
     out = call_layer(_method(layer, "update"), key, *args, **kwargs)
-    kind = type(inspect.unwrap(layer))
+    kind = plain_type(inspect.unwrap(layer))
     fix = "Return `y, eqx.tree_at(lambda m: m.norm, self, norm)`, or the like."
     y, new = check_pair(out, f"{kind.__name__}, as a layer with state,", "(output, layer)", fix)
     if issubclass(kind, eqx.Module) and not isinstance(new, kind):

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from ..tree import choose
 from . import _xs
 from ._carry import convert
 from ._execute import checkpoint
 from ._iterate import iterate
-from ._op import Arrays, check_no_manual_axes, detach, where
+from ._op import Arrays, check_no_manual_axes, detach
 from ._options import Remat, check_count
 from ._program import Program
 from ._steps import Step, trace_runs
@@ -83,7 +84,7 @@ def run_stages(
         state[2:] = map(convert, state[2:], programs[stage].out_types)
         if grad_steps is not None:
             early = phase(stage, *jax.tree.map(detach, (args, state)), limit - grad_steps, cap)
-            state = list(map(functools.partial(where, early[1] > state[1]), early, state))
+            state = list(map(functools.partial(choose, early[1] > state[1]), early, state))
         state = phase(
             stage, args, state, limit, cap if grad_steps is None else min(cap, grad_steps)
         )

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from ..tree import is_traced, outline
-from ._op import Arrays, batch_max, detach, where
+from ..tree import choose, is_traced, outline
+from ._op import Arrays, batch_max, detach
 
 Value = TypeVar("Value")
 
@@ -60,7 +60,7 @@ def _raise_later(arrays: Arrays, failed: Array, report: Report, figures: Any) ->
     failed = jax.lax.cond(
         batch_max(failed), call, lambda failed, *_: failed, failed, *map(detach, figures)
     )
-    return [where(failed, jnp.zeros_like(x), x) for x in arrays]
+    return [choose(failed, jnp.zeros_like(x), x) for x in arrays]
 
 
 def as_steps(n: Any, name: str, most: int) -> Any:

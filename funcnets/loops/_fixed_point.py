@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..tree import fingerprint, is_traced
+from ..tree import choose, fingerprint, is_traced
 from . import _dynamic
 from ._carry import convert
 from ._failure import Report, Result, nan_if, raise_if
@@ -22,7 +22,6 @@ from ._op import (
     replace,
     scatter,
     select,
-    where,
 )
 from ._program import Program, compile_once
 from ._signature import check_body
@@ -119,7 +118,7 @@ class _Problem:
         found = (excess <= 1).all()
         # A solve that diverged must not put NaN in the gradient of a loss that leaves it out.
         z = [
-            where(found, x, detach(start))
+            choose(found, x, detach(start))
             for x, start in zip(z, primals[len(consts) :], strict=True)
         ]
         floats = list(map(eqx.is_inexact_array, z))

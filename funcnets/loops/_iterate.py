@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from ..tree import choose
 from ._op import (
     Arrays,
     Axes,
@@ -25,7 +26,6 @@ from ._op import (
     replace,
     scatter,
     select,
-    where,
     zeros,
 )
 from ._program import Program, trace
@@ -81,7 +81,7 @@ class _Loop:
                 flat[n + 1 :][: len(state_axes)],
                 flat[-len(state_axes) :],
             )
-            keep = functools.partial(where, state[0])
+            keep = functools.partial(choose, state[0])
             inputs = list(map(keep, state, last))
             state = list(map(keep, step(*consts, *inputs), state))
             return [state[0].any(), *state, *map(detach, inputs)]

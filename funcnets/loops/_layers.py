@@ -14,12 +14,27 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from ..tree import ArrayType, Fixed, fingerprint, first_difference, outline, show_path, unwrap
-from ._container import Container
+from ..tree import (
+    ArrayType,
+    Container,
+    Fixed,
+    align_marks,
+    fingerprint,
+    first_difference,
+    outline,
+    show_path,
+    thaw,
+    unwrap,
+)
 
 
 class Stored(Container):
     """The base of Stack, by which this file knows a nested one."""
+
+    _length: eqx.AbstractVar[int]
+
+    def axes(self) -> tuple[int, ...]:
+        return (self._length,)
 
 
 @jax.tree_util.register_static
@@ -100,7 +115,7 @@ def layer_outline(layer: PyTree) -> PyTree:
         x = x.value if is_fixed(x) else x
         return ArrayType.of(x) if eqx.is_array(x) else _ANY_FLOAT if type(x) is float else x
 
-    return jax.tree.map(describe, layer, is_leaf=is_slot)
+    return jax.tree.map(describe, thaw(layer), is_leaf=is_slot)
 
 
 class _AnyFloat:
@@ -148,7 +163,7 @@ def merge(layers: Sequence[PyTree]) -> PyTree:
     for i, layer in enumerate(layers):
         if kind(layer) != expected:
             check_stackable(layers[0], layer, ("layer 0", f"layer {i}"))
-    return zip_leaves(_merge_slot, layers, is_slot)
+    return zip_leaves(_merge_slot, align_marks(list(layers)), is_slot)
 
 
 def zip_leaves(f: Callable[..., Any], trees: Sequence[PyTree], is_leaf: Any = None) -> PyTree:

@@ -15,6 +15,8 @@ from jax.extend.core import Jaxpr, Primitive, no_effects, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
+from ..tree import choose
+
 Arrays = list[Array]
 Sparse = list[Array | None]  # None stands for zeros, or for a linear argument when transposing
 Axes = tuple[int | None, ...]
@@ -146,11 +148,6 @@ def detach(x: Array) -> Array:
     return jax.lax.stop_gradient(x) if eqx.is_inexact_array(x) else x
 
 
-def where(chosen: Array, x: Array, y: Array) -> Array:
-    """`jnp.where` with the condition on the leading axes."""
-    return jnp.where(jax.lax.expand_dims(chosen, range(jnp.ndim(chosen), jnp.ndim(x))), x, y)
-
-
 def borrow(active: Array, x: Array) -> Array:
     """Gives the idle examples of a batch an active one's `x`, with no gradient.
 
@@ -158,7 +155,7 @@ def borrow(active: Array, x: Array) -> Array:
     alone would leave their NaNs in the gradient, as `0 * NaN`.
     """
     lender = whole_first_axis(detach(x))[jnp.argmax(whole_first_axis(active))]
-    return where(active, x, lender[None])
+    return choose(active, x, lender[None])
 
 
 def whole_first_axis(array: Array) -> Array:

@@ -7,7 +7,8 @@ import jax
 from jax import lax
 from jaxtyping import Array
 
-from ._op import Arrays, Axes, Batch, Op, borrow, jvp_of, where
+from ..tree import choose
+from ._op import Arrays, Axes, Batch, Op, borrow, jvp_of
 from ._program import trace
 
 
@@ -34,7 +35,7 @@ def when(real: Array, step: Callable[..., Arrays], args: Arrays, otherwise: Arra
             return mapped(*(x if axis is None else borrow(real, x) for x, axis in pairs))
 
         outs = when(real.any(), borrowing, [real, *args], otherwise)
-        return [where(real, *pair) for pair in zip(outs, otherwise, strict=True)], (0,) * len(outs)
+        return [choose(real, *pair) for pair in zip(outs, otherwise, strict=True)], (0,) * len(outs)
 
     op = Op(run, program.out_types, program.jaxpr, "when", jvp=jvp_of(run), batch=rule)
     return op(real, *consts, *args, *otherwise)

@@ -7,6 +7,7 @@ what the trace contains.
 
 import dataclasses
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -15,7 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import eval_jaxpr
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, subjaxprs
+from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array
 
 from ..tree import fingerprint, is_traced
@@ -50,6 +52,28 @@ class Program:
             if any(map(is_reached, eqn.invars)):
                 reached.update(eqn.outvars)
         return list(map(is_reached, self.jaxpr.outvars))
+
+    def only(self, outputs: Sequence[bool], effects: bool) -> tuple["Program", list[bool]]:
+        """The part that computes the chosen outputs, and which of the inputs it takes."""
+        outvars = list(itertools.compress(self.jaxpr.outvars, outputs))
+        needed = {v for v in outvars if not isinstance(v, Literal)}
+        eqns = []
+        for eqn in reversed(self.jaxpr.eqns):
+            if (effects and eqn.effects) or not needed.isdisjoint(eqn.outvars):
+                eqns.append(eqn)
+                needed.update(v for v in eqn.invars if not isinstance(v, Literal))
+        # JAX would keep every effect, but it also sees into loops and calls.
+        jaxpr, taken = dce_jaxpr(self.jaxpr.replace(outvars=outvars, eqns=eqns[::-1]), True)
+        return Program(jaxpr), taken
+
+    def primitives(self) -> set[str]:
+        """The names of the primitives in it, at any depth."""
+        names, todo = set(), [self.jaxpr]
+        while todo:
+            jaxpr = todo.pop()
+            names.update(eqn.primitive.name for eqn in jaxpr.eqns)
+            todo.extend(subjaxprs(jaxpr))
+        return names
 
     @functools.cached_property
     def computation(self) -> Hashable:
@@ -98,6 +122,29 @@ def trace(f: Callable[..., tuple[Any, Any]], *args: Any) -> tuple[Program, list[
     return Program(jaxpr), consts, extras[0]
 
 
+def bind(eqn: JaxprEqn, *args: Any) -> list[Any]:
+    """One equation's outputs, on other operands."""
+    with eqn.ctx.manager:
+        out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return out if eqn.primitive.multiple_results else [out]
+
+
+def interpret(
+    jaxpr: Any,
+    args: Sequence[Any],
+    run: Callable[..., Any],
+    constant: Callable[..., Any] = lambda x, _: x,
+) -> list[Any]:
+    """Evaluates a jaxpr with `run(eqn, *operands)`, and `constant(value, type)` for constants."""
+    consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+    values = {v: constant(x, v.aval) for v, x in zip(jaxpr.constvars, consts, strict=True)}
+    values.update(zip(jaxpr.invars, args, strict=True))
+    read = lambda v: constant(v.val, v.aval) if isinstance(v, Literal) else values[v]
+    for eqn in jaxpr.eqns:
+        values.update(zip(eqn.outvars, run(eqn, *map(read, eqn.invars)), strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
 def as_array(x: Any) -> Array:
     """A jaxpr hands back its literals as Python numbers, and NumPy inputs as they came."""
     return x if isinstance(x, jax.Array) else jnp.asarray(x)
@@ -113,21 +160,19 @@ def compile_once(
     programs: Sequence[Program],
     settings: Hashable,
     args: Any,
-    options: dict[str, Any] | None = None,
+    **options: Any,
 ) -> Callable[..., Any]:
     """`function` for calling on `args`, compiled unless an outer `jax.jit` will compile it.
 
-    `programs` and `settings` together must determine what `function` does, and the compiler
-    `options`, which JAX takes only outside all transforms.
+    `programs` and `settings` together must determine what `function` does, and the `options`
+    for `jax.jit`, which apply only outside all transforms.
     """
     if is_staging():
         return function
     differentiable = is_traced(*jax.tree.leaves(args))
     identities = tuple(program.identity(differentiable) for program in programs)
     return _jit(
-        _Keyed(
-            (differentiable, identities, settings), function, None if differentiable else options
-        )
+        _Keyed((differentiable, identities, settings), function, {} if differentiable else options)
     )
 
 
@@ -135,7 +180,7 @@ def compile_once(
 class _Keyed:
     key: Hashable
     function: Callable[..., Any] = dataclasses.field(compare=False)
-    options: dict[str, Any] | None = dataclasses.field(compare=False)
+    options: dict[str, Any] = dataclasses.field(compare=False)
 
 
 @functools.lru_cache(maxsize=MAX_COMPILED)
@@ -143,7 +188,7 @@ def _jit(keyed: _Keyed) -> Callable[..., Any]:
     def funcnets_program(*args: Any) -> Any:
         return keyed.function(*args)
 
-    return jax.jit(funcnets_program, compiler_options=keyed.options)
+    return jax.jit(funcnets_program, **keyed.options)
 
 
 _Reading = tuple[Hashable, frozenset[Hashable]]
@@ -161,6 +206,24 @@ def _read(jaxpr: Jaxpr) -> _Reading:
     def name(v: Any) -> Hashable:
         return _literal(v) if isinstance(v, Literal) else names[v]
 
+    lines = []
+    for eqn in jaxpr.eqns:
+        operands = tuple(map(name, eqn.invars))
+        if eqn.primitive.name == "convert_element_type" and (
+            _strong(eqn.invars[0].aval) == _strong(eqn.outvars[0].aval)
+        ):
+            names[eqn.outvars[0]] = operands[0]
+            continue
+        names.update((v, (len(lines), i)) for i, v in enumerate(eqn.outvars))
+        lines.append((operation(eqn, rules), operands))
+    types = tuple(_strong(v.aval) for v in inputs)
+    _readings[jaxpr] = (types, tuple(lines), tuple(map(name, jaxpr.outvars))), frozenset(rules)
+    return _readings[jaxpr]
+
+
+def operation(eqn: JaxprEqn, rules: set[Hashable]) -> Hashable:
+    """Equal for equations that do the same to their operands. Adds their custom derivatives."""
+
     def parameter(value: Any) -> Hashable:
         if isinstance(value, (Jaxpr, ClosedJaxpr)):
             inner: Any = getattr(value, "jaxpr", value)
@@ -172,28 +235,16 @@ def _read(jaxpr: Jaxpr) -> _Reading:
         # Not by fingerprint: two callbacks that look alike may write to different places.
         return (type(value), value) if _is_hashable(value) else object()
 
-    lines = []
-    for eqn in jaxpr.eqns:
-        operands = tuple(map(name, eqn.invars))
-        if eqn.primitive.name == "convert_element_type" and (
-            _strong(eqn.invars[0].aval) == _strong(eqn.outvars[0].aval)
-        ):
-            names[eqn.outvars[0]] = operands[0]
-            continue
-        if eqn.primitive.name in _CUSTOM_DERIVATIVES:
-            parameters = parameter(eqn.params["call_jaxpr"])
-            rules.add((eqn.primitive, parameters))
-        else:
-            parameters = tuple(
-                (key, fingerprint(value) if key == "policy" else parameter(value))
-                for key, value in eqn.params.items()
-                if key not in _IMPLIED
-            )
-        names.update((v, (len(lines), i)) for i, v in enumerate(eqn.outvars))
-        lines.append((eqn.primitive, parameters, operands, eqn.ctx))
-    types = tuple(_strong(v.aval) for v in inputs)
-    _readings[jaxpr] = (types, tuple(lines), tuple(map(name, jaxpr.outvars))), frozenset(rules)
-    return _readings[jaxpr]
+    if eqn.primitive.name in _CUSTOM_DERIVATIVES:
+        parameters = parameter(eqn.params["call_jaxpr"])
+        rules.add((eqn.primitive, parameters))
+    else:
+        parameters = tuple(
+            (key, fingerprint(value) if key == "policy" else parameter(value))
+            for key, value in eqn.params.items()
+            if key not in _IMPLIED
+        )
+    return eqn.primitive, parameters, eqn.ctx
 
 
 def _literal(v: Any) -> Hashable:

@@ -7,12 +7,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
 
 from ..tree import (
+    Frozen,
     check_index,
     converts,
+    frozen_layers,
+    has_frozen,
+    is_frozen,
     is_traced,
+    map_marks,
     refuse_outside,
     split,
     take,
+    thaw,
     unwrap,
     watch_outside,
 )
@@ -198,6 +204,8 @@ class Stack(Stored, Generic[Layer]):
         _layers.check_stackable(self[0], layer, ("the stack", "the new layer"))
         if is_traced(index):
             index = refuse_outside(index, self._length, self._name())
+        if has_frozen((self, layer)):
+            return _set_with_marks(self, index, layer)
 
         def put(old: Any, new: Any) -> Any:
             if isinstance(old, Stored):
@@ -275,6 +283,22 @@ def take_layers(stack: Stack[Any], index: Any, what: str) -> tuple[list[Array], 
         reveal(layers, (lambda x: x.values[index]) if known else PerLayer.array)
     )
     return take(arrays, index, len(stack), what), skeleton.fill
+
+
+def _set_with_marks(stack: Stack[Any], index: Any, layer: Any) -> Stack[Any]:
+    """`stack.at[index].set(layer)`, with that layer frozen as `layer` is."""
+    pairs = zip(*(jax.tree.leaves(x, is_frozen) for x in (stack, _layers.hide(layer))), strict=True)
+
+    def mark(value: Any, lengths: tuple[int, ...]) -> Any:
+        old, new = next(pairs)
+        if all(not is_frozen(x) for x in (old, new)):
+            return value
+        if all(is_frozen(x) and x.where is None for x in (old, new)):
+            return Frozen(value)
+        flags = jnp.asarray(frozen_layers(old, lengths), jnp.float32)
+        return Frozen(value, flags.at[index].set(frozen_layers(new, lengths[1:])))
+
+    return map_marks(mark, thaw(stack)._set(index, thaw(layer)))
 
 
 def _stack_outputs(*ys: Any) -> Any:

@@ -18,7 +18,8 @@ from jax.extend.core import unmapped_aval
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array
 
-from ._op import Arrays, Sparse, batch_max, replace, select, where, zeros
+from ..tree import choose
+from ._op import Arrays, Sparse, batch_max, replace, select, zeros
 from ._program import Program, trace
 
 _BASE = 32
@@ -154,7 +155,7 @@ def _live(linear: Any, types: list[Any], live: list[bool]) -> list[bool]:
 
 def _keep(active: Array, new: Arrays, old: Arrays) -> Arrays:
     """Under `vmap`, the examples that have stopped wait for the rest."""
-    return [where(active, *pair) for pair in zip(new, old, strict=False)]
+    return [choose(active, *pair) for pair in zip(new, old, strict=False)]
 
 
 def _counting(carry: tuple[Any, ...]) -> Array:

@@ -13,8 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import eval_jaxpr
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, primitives
 from jaxtyping import Array, UInt32
+
+from ._program import bind, interpret
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
@@ -30,14 +32,10 @@ def run_with_fused_bits(jaxpr: Jaxpr, *arrays: Any) -> list[Array]:
         and jax.config.values["jax_threefry_partitionable"]
     ):
         return eval_jaxpr(jaxpr, [], *arrays)
-    values = dict(zip(jaxpr.invars, arrays, strict=True))
-    read = lambda v: v.val if isinstance(v, Literal) else values[v]
-    for eqn in jaxpr.eqns:
-        values.update(zip(eqn.outvars, _run(eqn, [read(v) for v in eqn.invars]), strict=True))
-    return [read(v) for v in jaxpr.outvars]
+    return interpret(jaxpr, arrays, _run)
 
 
-def _run(eqn: JaxprEqn, args: list[Any]) -> list[Array]:
+def _run(eqn: JaxprEqn, *args: Any) -> list[Array]:
     primitive, params = eqn.primitive, eqn.params
     if primitive is primitives.jit_p and not params["jaxpr"].consts:
         return run_with_fused_bits(params["jaxpr"].jaxpr, *args)
@@ -54,9 +52,7 @@ def _run(eqn: JaxprEqn, args: list[Any]) -> list[Array]:
         # Without the barrier, XLA would repeat the split for every number drawn from it.
         keys = lax.optimization_barrier(jnp.stack([a, b], axis=-1))
         return [jax.random.wrap_key_data(keys, impl=_IMPLEMENTATION)]
-    with eqn.ctx.manager:
-        out = primitive.bind(*args, **primitive.get_bind_params(params))
-    return out if primitive.multiple_results else [out]
+    return bind(eqn, *args)
 
 
 def _hash_counters(keys: UInt32[Array, "*keys 2"], shape: tuple[int, ...]) -> tuple[Array, Array]:

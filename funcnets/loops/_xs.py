@@ -8,8 +8,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, PyTree
 
-from ..tree import fingerprint, show_path, split
-from ._container import Container
+from ..tree import Container, fingerprint, show_path, split
 from ._layers import PerLayer, Stored, reveal
 from ._op import whole_first_axis
 from ._options import check_count

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from ..tree import Fixed, Frozen, converts, is_traced, unwrap
+from ..tree import Constant, Fixed, converts, is_traced, unwrap
 from ._common import has_inference_flag
 
 
@@ -38,7 +38,7 @@ class Dropout(eqx.Module):
     ):
         if jnp.ndim(rate) or not (is_traced(rate) or 0 <= rate <= 1):  # pyright: ignore
             raise ValueError(f"Dropout's rate must be one number from 0 to 1, but is {rate}.")
-        self.rate = Frozen(rate) if isinstance(rate, jax.Array) else float(rate)  # pyright: ignore
+        self.rate = Constant(rate) if isinstance(rate, jax.Array) else float(rate)  # pyright: ignore
         self.inference = bool(inference)
         self.broadcast_dims = tuple(broadcast_dims)
 

@@ -1,51 +1,52 @@
-import functools
-from collections.abc import Callable, Hashable
-from typing import Any, Generic, NamedTuple, TypeVar
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
-from ..containers import banks_in, make_id
-from ..loops import check_key, compile_once, initialise, is_staging, trace
-from ..tree import Skeleton, fingerprint, is_traced, outline, split
-from ._step import State, partition, update
+from ..loops import check_key, initialise
+from ..tree import (
+    frozen_layers,
+    has_frozen,
+    is_frozen,
+    map_marks,
+    outline,
+    split,
+    with_frozen_layers,
+)
+from . import _fit, _mesh
+from ._batch import Batch
+from ._checkpoint import carry_over
+from ._compiled import Compiled, Mode, Setup
+from ._freeze import Parts
+from ._names import Saved
+from ._optimiser import PerLayer
+from ._padding import check_padding
+from ._state import State, start_optimiser
+from ._step import Method
 
 Model = TypeVar("Model")
-
-
-class _Setup:
-    """What all the trainers of one run share: everything but the arrays."""
-
-    def __init__(self, optimiser: Any, loss: Callable[..., Any], state: Skeleton, banks: Any):
-        self.optimiser, self.loss, self.state, self.banks = optimiser, loss, state, banks
-        self.names = frozenset(name for bank in banks for name in bank.names)
-        self.steps: dict[Hashable, _Compiled] = {}
-        self.types: dict[Hashable, int] = {}
-
-    def number(self, types: Any) -> int:
-        """A short name for the types of the state's arrays, which is quick to look up."""
-        return self.types.setdefault(tuple(types), len(self.types))
-
-
-class _Compiled(NamedTuple):
-    call: Callable[..., list[Array]]
-    metrics: Skeleton
-    types: int
+_NONE: frozenset[int] = frozenset()
 
 
 @jax.tree_util.register_pytree_node_class
-class Trainer(Generic[Model]):
-    """Trains any model with any Optax optimiser. `step` equals:
+class Trainer(Saved, Generic[Model]):
+    """Trains any model with any Optax optimiser. `step` equals this, with lists for the stacks:
 
         value, gradients = eqx.filter_value_and_grad(loss)(model, *batch)
         updates, opt_state = optimiser.update(gradients, opt_state, model)
         model = optax.apply_updates(model, updates)
 
-    `loss` returns a scalar or a `fn.Loss`. Given `key`, step `i` passes it `key=fold_in(key, i)`.
+    A bank's entries each have their own state, and are stepped only when they are used. `loss`
+    returns a scalar or a `fn.Loss`. Given `key`, step `i` passes it `key=fold_in(key, i)`.
+
+    `mesh` splits each batch over devices. With `donate`, a step reuses the memory of the trainer
+    that takes it, and so uses it up. With `explain`, each compilation prints its cause.
 
     >>> loss = lambda w, x: (w * x - 6.0) ** 2
     >>> trainer, metrics = fn.Trainer(jnp.array(1.0), optax.sgd(0.125), loss).step(2.0)
@@ -53,8 +54,8 @@ class Trainer(Generic[Model]):
     (16.0, 3.0)
     """
 
-    # The state stays flat between steps: flattening modules would cost more than a small step.
-    __slots__ = ("_arrays", "_setup", "_types")
+    # `_private` numbers the arrays that nobody else has seen, which a step may overwrite.
+    __slots__ = ("_flat", "_history", "_private", "_setup", "_types")
 
     def __init__(
         self,
@@ -63,6 +64,9 @@ class Trainer(Generic[Model]):
         loss: Callable[..., Any],
         *,
         key: PRNGKeyArray | None = None,
+        mesh: Mesh | None = None,
+        donate: bool = False,
+        explain: bool = False,
     ):
         if not hasattr(optimiser, "update") or not callable(loss):
             raise TypeError(
@@ -71,27 +75,31 @@ class Trainer(Generic[Model]):
             )
         if key is not None:
             check_key(key, "`fn.Trainer`")
-        # A copy, since NumPy arrays can be changed in place.
-        model = jax.tree.map(lambda x: jnp.array(x) if _is_numeric_numpy(x) else x, model)
-        parameters = partition(model)[0]
-        if not jax.tree.leaves(parameters):
-            raise ValueError(
-                f"The model, a {type(model).__name__}, has no floating-point array to train. Make "
-                "it a pytree of arrays, such as an `eqx.Module`."
-            )
-        opt_state = initialise(lambda: optimiser.init(parameters))
-        state = State(model, opt_state, jax.device_put(np.int32(0)), key)
-        self._arrays, skeleton = split(state)
-        self._setup = _Setup(optimiser, loss, skeleton, banks_in(model))
-        self._types: int | None = None
+        method = Method(optimiser, None, loss)
+        if isinstance(optimiser, PerLayer):
+            method = Method(optimiser.inner, optimiser.rates, loss)
+        mesh = _mesh.mesh_of(model) if mesh is None else _mesh.automatic(mesh)
+        state = _start(method, model, key, mesh)
+        self._become(Setup(method, state, mesh, donate, explain), split(state)[0])
 
     @property
     def model(self) -> Model:
-        return self._setup.state.fill(self._arrays).model
+        return self._state().model
 
     @property
     def opt_state(self) -> optax.OptState:
-        return self._setup.state.fill(self._arrays).opt_state
+        """The optimiser's state, with stacks and banks where the model has them."""
+        return self._state().opt_state
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been taken."""
+        return int(self._arrays[0])
+
+    @property
+    def history(self) -> dict[str, np.ndarray]:
+        """Each scalar metric, at each step of the `fit` that gave this trainer."""
+        return self._history.table() if self._history else {}
 
     def step(self, *batch: Any) -> tuple["Trainer[Model]", dict[str, Any]]:
         """Takes one step. Returns a new trainer, and the metrics from before the update.
@@ -99,67 +107,152 @@ class Trainer(Generic[Model]):
         Arrays and Python numbers in the batch are traced, and a bank's names become ids. Any
         other value is static: each new one compiles the step again.
         """
+        read = self._setup.read(batch)
+        compiled = self._compiled("step", read)
+        trainer, metrics = self._advance(compiled, read.data)
+        return trainer, compiled.metrics.fill(metrics)
+
+    def fit(
+        self,
+        batches: Iterable[Any] | Callable[[int], Any],
+        steps: int | None = None,
+        *,
+        callback: Callable[["Trainer[Model]", dict[str, Any]], Any] | None = None,
+        callback_every: int = 1,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: int = 1000,
+        progress: bool = True,
+    ) -> "Trainer[Model]":
+        """Takes a step for each batch, or for the first `steps` of them. It equals:
+
+            for batch in batches:  # or batches(trainer.steps)
+                trainer, metrics = trainer.step(*batch)  # or step(batch), if it is no tuple or list
+                if callback(trainer, metrics) is True:
+                    break
+
+        The trainer is saved to `checkpoint`, and if that is there already, the run goes on from it.
+        A step that is not finite raises `FloatingPointError`. Whatever stops the run, Ctrl-C too,
+        has the last good trainer as its attribute `trainer`.
+
+        >>> trainer = fn.Trainer(jnp.array(0.0), optax.sgd(0.25), lambda w, y: (w - y) ** 2)
+        >>> trainer.fit([8.0] * 3, progress=False).history["loss"].tolist()
+        [64.0, 16.0, 4.0]
+        """
+        options = _fit.Options(callback, callback_every, checkpoint, checkpoint_every, progress)
+        return _fit.fit(self, batches, steps, options)
+
+    def evaluate(self, batches: Iterable[Any], *, inference: bool = True) -> dict[str, float]:
+        """The mean of the loss and of each scalar metric, with the model in inference mode.
+
+        A batch weighs as much as its first array is long.
+
+        >>> trainer = fn.Trainer(jnp.array(2.0), optax.sgd(0.1), lambda w, x: (w * x).mean())
+        >>> trainer.evaluate([jnp.ones(3), jnp.zeros(1)])
+        {'loss': 1.5}
+        """
+        return _fit.evaluate(self, batches, "inference" if inference else "training")
+
+    def with_model(self, model: Any) -> "Trainer[Any]":
+        """The same run, for a changed model: with entries added or removed, or other parts frozen.
+
+        An array keeps its optimiser state if it keeps its name and shape. The others start afresh.
+
+        >>> bank = fn.Bank.of({"a": jnp.ones(2)})
+        >>> trainer = fn.Trainer(bank, optax.adam(0.1), lambda bank, name: bank[name].sum())
+        >>> trainer.with_model(trainer.model.add({"b": jnp.ones(2)})).step("b")[0].steps
+        1
+        """
         setup = self._setup
+        fresh = self._with_state(_start(setup.method, model, self._state().key, setup.mesh))
+        return carry_over(self, fresh)
+
+    @property
+    def _arrays(self) -> list[Array]:
+        if self._flat is None:
+            raise RuntimeError(
+                "This trainer was used up by a step, since it has `donate=True`. Go on with the "
+                "trainer that the step returned, or leave `donate` off to keep both."
+            )
+        return self._flat
+
+    def _state(self) -> State:
+        self._private = _NONE
+        return self._setup.state.fill(self._arrays)
+
+    def _with_state(self, state: State) -> "Trainer[Any]":
+        old = self._setup
+        setup = Setup(old.method, state, old.mesh, old.donate, old.explain)
+        return object.__new__(Trainer)._become(setup, split(state)[0])
+
+    def _compiled(self, mode: Mode, batch: Batch) -> Compiled:
         if self._types is None:
-            self._types = setup.number(map(jax.typeof, self._arrays))
-        if all(isinstance(x, jax.Array) or _is_numeric_numpy(x) for x in batch):
-            data, skeleton, static = batch, None, None
+            self._types = self._setup.number(map(jax.typeof, self._arrays))
+        return self._setup.compiled(mode, self._arrays, self._types, batch)
+
+    def _advance(self, compiled: Compiled, *inputs: Any) -> tuple[Any, ...]:
+        """The next trainer, and the call's other outputs."""
+        arrays, private = list(self._arrays), self._private
+        if not compiled.donates <= private:
+            for i in compiled.donates - private:
+                arrays[i] = jax.device_put(arrays[i], may_alias=False)
+            private |= compiled.donates
+        get = arrays.__getitem__
+        new, *others = compiled.call(
+            [*map(get, compiled.changed)], [*map(get, compiled.read)], *inputs
+        )
+        if compiled.donates and (self._private or self._setup.donate):
+            self._flat = None
         else:
-            data, skeleton = self._split_batch(batch)
-            static = fingerprint(skeleton)
-        signature = self._types, static, *map(jax.typeof, data)
-        compiled = setup.steps.get(signature) or self._compile(signature, data, skeleton)
-        out = compiled.call(*self._arrays, *data)
-        n = len(self._arrays)
-        return self._made_of(setup, out[:n], compiled.types), compiled.metrics.fill(out[n:])
+            self._private = _NONE  # both trainers hold the arrays that did not change
+            private = compiled.donates
+        for i, x in zip(compiled.changed, new, strict=True):
+            arrays[i] = x
+        return object.__new__(Trainer)._become(
+            self._setup, arrays, compiled.types, private
+        ), *others
 
-    def _split_batch(self, batch: Any) -> tuple[list[Any], Skeleton]:
-        names, banks = self._setup.names, self._setup.banks
+    def _become(
+        self,
+        setup: Setup,
+        arrays: list[Array],
+        types: int | None = None,
+        private: frozenset[int] = _NONE,
+    ) -> "Trainer[Any]":
+        self._flat: list[Array] | None = arrays
+        self._history: _fit.History | None = None
+        self._setup, self._types, self._private = setup, types, private
+        return self
 
-        def is_names(x: Any) -> bool:
-            many = isinstance(x, (list, tuple)) and x is not batch and len(x) > 0
-            texts = isinstance(x, np.ndarray) and not _is_numeric_numpy(x)
-            return texts or (many and all(isinstance(name, str) and name in names for name in x))
-
-        def as_data(x: Any) -> Any:
-            if is_names(x) or (isinstance(x, str) and x in names):
-                return make_id(x, banks)
-            return jnp.asarray(x) if type(x) in (int, float, complex) else x
-
-        # Numbers inside a module are its settings, not data.
-        is_leaf = lambda x: is_names(x) or isinstance(x, eqx.Module)
-        return split(jax.tree.map(as_data, batch, is_leaf=is_leaf))
-
-    def _compile(self, signature: Hashable, data: Any, skeleton: Skeleton | None) -> _Compiled:
-        setup = self._setup
-
-        def flat_step(arrays: list[Array], data: Any) -> tuple[list[Array], Skeleton]:
-            batch = data if skeleton is None else skeleton.fill(data)
-            state, metrics = update(setup.optimiser, setup.loss, setup.state.fill(arrays), batch)
-            metrics, metrics_skeleton = split(metrics)
-            return [*split(state)[0], *metrics], metrics_skeleton
-
-        program, consts, metrics = trace(flat_step, self._arrays, data)
-        call = compile_once(program, [program], "step", (consts, self._arrays, data))
-        types = setup.number(program.out_types[: len(self._arrays)])
-        compiled = _Compiled(functools.partial(call, *consts), metrics, types)
-        if not (is_staging() or is_traced(*consts, *self._arrays, *data)):
-            setup.steps[signature] = compiled
-        return compiled
-
-    @classmethod
-    def _made_of(cls, setup: _Setup, arrays: list[Array], types: int | None) -> "Trainer[Any]":
-        trainer = object.__new__(cls)
-        trainer._arrays, trainer._setup, trainer._types = arrays, setup, types
-        return trainer
-
-    def tree_flatten(self) -> tuple[list[Array], _Setup]:
+    def tree_flatten(self) -> tuple[list[Array], Setup]:
+        self._private = _NONE
         return self._arrays, self._setup
 
     @classmethod
-    def tree_unflatten(cls, setup: _Setup, arrays: Any) -> "Trainer[Any]":
-        return cls._made_of(setup, list(arrays), None)
+    def tree_unflatten(cls, setup: Setup, arrays: Any) -> "Trainer[Any]":
+        return object.__new__(cls)._become(setup, list(arrays))
 
 
-def _is_numeric_numpy(x: Any) -> bool:
-    return isinstance(x, np.ndarray) and x.dtype.kind not in "OTU"
+def _start(method: Method, model: Any, key: Any, mesh: Mesh | None) -> State:
+    def own(x: Any) -> Any:
+        if isinstance(x, (np.ndarray, np.generic)) and x.dtype.kind not in "OTU":
+            x = jax.device_put(np.array(x))  # a copy, since NumPy arrays can be changed in place
+        return _mesh.put(x, _mesh.sharding_on(mesh, x)) if mesh and eqx.is_array(x) else x
+
+    if has_frozen(model):  # slicing a stack can leave a mark for all or none of its layers
+        simplest = lambda x, lengths: with_frozen_layers(x, frozen_layers(x, lengths))
+        model = map_marks(lambda x, lengths: simplest(x, lengths) if is_frozen(x) else x, model)
+    with _mesh.within(mesh):
+        steps, key, model = jax.tree.map(own, (np.int32(0), key, model))
+        parameters = Parts.of(model).parameters
+        if not jax.tree.leaves(parameters):
+            raise ValueError(
+                f"The model, a {type(model).__name__}, has no floating-point array to train. Make "
+                "it a pytree of arrays, such as an `eqx.Module`, and leave some of them unfrozen."
+            )
+        check_padding(method.optimiser, parameters)
+
+        def make() -> Any:
+            state = start_optimiser(method.optimiser, parameters)
+            return _mesh.split_like(state, parameters, mesh) if mesh else state
+
+        return State(steps, key, model, *initialise(make))

@@ -2,29 +2,62 @@
 
 from ._diff import ArrayType, Difference, first_difference, outline, show_path
 from ._fingerprint import fingerprint
-from ._index import check_index, is_traced, refuse_outside, take, watch_outside
-from ._markers import Fixed, Frozen, Statistics, converts, has_statistics, is_statistics, unwrap
+from ._frozen import (
+    Frozen,
+    align_marks,
+    choose,
+    frozen_layers,
+    has_frozen,
+    is_frozen,
+    map_marks,
+    plain_type,
+    thaw,
+    with_frozen_layers,
+)
+from ._index import TAKE, check_index, is_traced, refuse_outside, take, watch_outside
+from ._markers import (
+    Constant,
+    Container,
+    Fixed,
+    Statistics,
+    converts,
+    has_statistics,
+    is_statistics,
+    unwrap,
+)
 from ._split import Skeleton, split
 
 __all__ = [
+    "TAKE",
     "ArrayType",
+    "Constant",
+    "Container",
     "Difference",
     "Fixed",
     "Frozen",
     "Skeleton",
     "Statistics",
+    "align_marks",
     "check_index",
+    "choose",
     "converts",
     "fingerprint",
     "first_difference",
+    "frozen_layers",
+    "has_frozen",
     "has_statistics",
+    "is_frozen",
     "is_statistics",
     "is_traced",
+    "map_marks",
     "outline",
+    "plain_type",
     "refuse_outside",
     "show_path",
     "split",
     "take",
+    "thaw",
     "unwrap",
     "watch_outside",
+    "with_frozen_layers",
 ]

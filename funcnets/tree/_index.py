@@ -9,6 +9,8 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Int
 
+TAKE = "_gather"  # how a lookup shows in a trace
+
 
 def is_traced(*values: Any) -> bool:
     return any(isinstance(x, Tracer) for x in values)

@@ -64,7 +64,15 @@ class _ByMeaning:
         return repr(self.value)
 
 
-class Frozen(eqx.Module):
+class Container(eqx.Module):
+    """Holds layers, and has `update` and `thread` methods in place of a stateful layer's call."""
+
+    def axes(self) -> tuple[int, ...]:
+        """The leading axes that it adds to the arrays in it."""
+        return ()
+
+
+class Constant(eqx.Module):
     """An array that is data, not a parameter. It gets no gradient and the Trainer leaves it be."""
 
     value: Array
@@ -90,7 +98,7 @@ def has_statistics(tree: Any) -> bool:
 
 def unwrap(x: Any) -> Any:
     """The value inside a marker, or `x` itself."""
-    if isinstance(x, Frozen):
+    if isinstance(x, Constant):
         return jax.lax.stop_gradient(x.value)
     return x.value if isinstance(x, Fixed) else x
 

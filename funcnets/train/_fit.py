@@ -1,0 +1,283 @@
+"""Many steps: `Trainer.fit` and `Trainer.evaluate`."""
+
+import contextlib
+import dataclasses
+import itertools
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from ..containers import Id
+from ..loops import check_count, is_staging
+from ..tree import is_traced, outline
+from ._batch import Batch
+from ._checkpoint import load, save, saved_steps
+from ._compiled import Compiled, Mode
+from ._mesh import put
+
+SECONDS_PER_CALL = 0.1  # so that the progress bar moves, and Ctrl-C is heard
+
+
+class Options(NamedTuple):
+    callback: Callable[..., Any] | None
+    callback_every: int
+    checkpoint: Any
+    checkpoint_every: int
+    progress: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class History:
+    """The first `length` calls of a run, each with its number of steps and its scalar metrics."""
+
+    calls: list[tuple[int, dict[str, np.ndarray]]]
+    length: int
+
+    def table(self) -> dict[str, np.ndarray]:
+        calls = self.calls[: self.length]
+        names = dict.fromkeys(name for _, metrics in calls for name in metrics)
+        column = lambda name: [m[name] if name in m else np.full(n, np.nan) for n, m in calls]
+        return {name: np.concatenate(column(name)) for name in names}
+
+
+def fit(trainer: Any, batches: Any, steps: int | None, options: Options) -> Any:
+    if is_staging() or is_traced(*trainer._arrays):
+        raise TypeError(
+            "`fit` cannot run under a JAX transform. Call `step` inside `fn.fold` there."
+        )
+    for name in "callback_every", "checkpoint_every":
+        check_count(getattr(options, name), name, 1)
+    if steps is not None:
+        steps = check_count(steps, "steps")
+    elif not isinstance(batches, Iterable) and options.callback is None:
+        raise TypeError("Batches that come from a function never end. Pass `steps=`.")
+    first = trainer.steps
+    trainer = _resumed(trainer, options.checkpoint)
+    skipped = trainer.steps - first
+    source = _batches(batches, first, skipped, steps, options.checkpoint)
+    known = [
+        n for n in (steps, len(batches) if isinstance(batches, Sized) else None) if n is not None
+    ]
+    hidden = {} if options.progress and jax.process_index() == 0 else {"disable": True}
+    with tqdm(total=min(known, default=None), initial=skipped, unit="step", **hidden) as bar:  # pyright: ignore
+        run = _Run(trainer, options, bar)
+        try:
+            run.through(source)
+        except BaseException as error:
+            error.trainer = run.result()  # pyright: ignore[reportAttributeAccessIssue]
+            error.add_note(
+                f"`fit` stopped after {run.steps} steps. The last good trainer is this error's "
+                "`trainer` attribute; at a prompt, `sys.last_value.trainer`."
+            )
+            if jax.process_count() == 1:  # the other processes may not have stopped
+                run.save()
+            raise
+    run.save()
+    return run.result()
+
+
+def _resumed(trainer: Any, path: Any) -> Any:
+    ahead = path is not None and saved_steps(path) > trainer.steps
+    return load(path, trainer) if ahead else trainer
+
+
+def _batches(batches: Any, first: int, skipped: int, steps: int | None, path: Any) -> Iterator[Any]:
+    """The batches that are left, after those that a checkpoint has seen."""
+    _check_batches(batches, functions=True)
+    if isinstance(batches, Iterable):
+        source = itertools.islice(batches, steps)
+        enough = sum(1 for _ in itertools.islice(source, skipped)) == skipped
+    else:
+        source = map(batches, itertools.islice(itertools.count(first), skipped, steps))
+        enough = steps is None or skipped <= steps
+    if not enough:
+        raise ValueError(
+            f"{path} holds step {first + skipped}, which is past the end of this `fit`. Give one "
+            "`fit` all the batches of the run, for all epochs, or use another path for a new run."
+        )
+    return source
+
+
+def _check_batches(batches: Any, functions: bool) -> None:
+    arrays = type(batches) is tuple and all(isinstance(x, (np.ndarray, jax.Array)) for x in batches)
+    listed = isinstance(batches, Iterable) and not isinstance(batches, (str, dict))
+    if (arrays and len(batches) > 1) or not (listed or (functions and callable(batches))):
+        raise TypeError(
+            f"Expected batches, such as `[(x, y), ...]`, but got {outline(batches)!r:.200}. Put a "
+            "single batch in a list."
+        )
+
+
+def _arguments(batch: Any) -> tuple[Any, ...]:
+    return tuple(batch) if type(batch) in (tuple, list) else (batch,)
+
+
+class _Run:
+    """Gathers batches of one kind, and takes their steps in one call while it gathers the next."""
+
+    def __init__(self, trainer: Any, options: Options, bar: Any):
+        self.options, self.bar, self.setup = options, bar, trainer._setup
+        self.trainer = trainer
+        self.steps = self.saved = trainer.steps  # that are known to be done
+        self.calls: list[tuple[int, dict[str, np.ndarray]]] = []
+        self.metrics: Any = None
+        self.running: tuple[Compiled, int, float, Any, Any] | None = None
+        self.compiled: Any = None  # for the batches that are waiting
+        self.kind: Any = None
+        self.data: Any = None
+        self.waiting, self.most = 0, 1
+
+    def through(self, source: Iterator[Any]) -> None:
+        options = self.options
+        try:
+            for step, batch in enumerate(source, self.steps + 1):
+                self._add(self.setup.read(_arguments(batch)))
+                calls_back = options.callback and step % options.callback_every == 0
+                saves = options.checkpoint is not None and step % options.checkpoint_every == 0
+                if calls_back or saves:
+                    self._finish()
+                if saves:
+                    self.save()
+                if calls_back and options.callback:
+                    answer = options.callback(self.result(), self.metrics())
+                    if getattr(answer, "dtype", type(answer)) == np.dtype(bool) and answer:
+                        return
+        finally:  # the batches before a bad one are good
+            self._finish()
+
+    def result(self) -> Any:
+        """The trainer so far, which later steps leave whole."""
+        trainer = jax.tree.map(lambda x: x, self.trainer)
+        trainer._types, trainer._history = self.trainer._types, History(self.calls, len(self.calls))
+        return trainer
+
+    def save(self) -> None:
+        if self.options.checkpoint is not None and self.saved != self.steps:
+            save(self.options.checkpoint, self.trainer)
+            self.saved = self.steps
+
+    def _add(self, batch: Batch) -> None:
+        if self.waiting and batch.kind != self.kind:
+            self._start()
+        if not self.waiting:
+            self.compiled, self.kind = self.trainer._compiled("fit", batch), batch.kind
+            capacity, types = self.compiled.capacity, self.compiled.data_types
+            self.data = (
+                batch.data
+                if capacity == 1
+                else [np.empty((capacity, *t.shape), t.dtype) for t in types]
+            )
+        if self.compiled.capacity > 1:
+            for buffer, x in zip(self.data, batch.data, strict=True):
+                buffer[self.waiting] = x
+        else:  # a loader may fill the same array again while the step reads it
+            self.data = [x.copy() if isinstance(x, np.ndarray) else x for x in self.data]
+        self.waiting += 1
+        if self.waiting >= min(self.most, self.compiled.capacity):
+            self._start()
+
+    def _start(self) -> None:
+        count, self.waiting = self.waiting, 0
+        self._wait()
+        if not count:
+            return
+        if self.compiled.donates:
+            return self._call(self.data, count)
+        # It may raise, so it is finished before its result replaces the last good trainer.
+        try:
+            self._call(self.data, count)
+        except Exception:
+            if count == 1:
+                raise
+            for i in range(count):
+                self._wait()
+                self._call([np.roll(x, -i, axis=0) for x in self.data], 1)
+
+    def _call(self, data: Any, count: int) -> None:
+        with _uninterrupted():
+            began = time.perf_counter()
+            trainer, metrics, done = self.trainer._advance(self.compiled, data, np.int32(count))
+            if not self.compiled.donates:
+                jax.block_until_ready(done)
+            self.trainer, self.running = trainer, (self.compiled, count, began, metrics, done)
+
+    def _wait(self) -> None:
+        if self.running is None:
+            return
+        with _uninterrupted():
+            (compiled, count, began, arrays, done), self.running = self.running, None
+            done = int(done)
+            self.most = max(1, int(count * SECONDS_PER_CALL / (time.perf_counter() - began)))
+            arrays = [np.asarray(x)[None if compiled.capacity == 1 else ...] for x in arrays]
+            self.metrics = lambda i=count - 1: compiled.metrics.fill(x[i] for x in arrays)
+            if done:
+                rows = compiled.metrics.fill(x[:done] for x in arrays)
+                self.calls.append((done, _scalars(rows, 1)))
+                self.steps += done
+                self.bar.set_postfix_str(f"loss={rows['loss'][-1]:.4g}", refresh=False)
+                self.bar.update(done)
+        if done < count:
+            loss = self.metrics(done)["loss"]
+            cause = (
+                "the update, or the gradient behind it, is not finite"
+                if np.isfinite(loss)
+                else f"the loss is {loss}"
+            )
+            raise FloatingPointError(
+                f"In step {self.steps}, counting from 0, {cause}. That step was not taken. Check "
+                "its batch, lower the learning rate, or clip the gradients."
+            )
+
+    def _finish(self) -> None:
+        self._start()
+        self._wait()
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back. Between donating the old state and keeping the new, both would be lost."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    heard = []
+    signal.signal(signal.SIGINT, lambda *args: heard.append(args))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if heard:
+        handler(*heard[0])
+
+
+def _scalars(metrics: dict[str, Any], ndim: int) -> dict[str, np.ndarray]:
+    """The metrics that are one number a step. Nested ones are named like "outer/inner"."""
+    name = lambda path: jax.tree_util.keystr(path, simple=True, separator="/")
+    leaves = jax.tree.leaves_with_path(metrics)
+    is_scalar = lambda x: isinstance(x, np.ndarray) and x.ndim == ndim
+    return {name(path): x.copy() for path, x in leaves if is_scalar(x)}
+
+
+def evaluate(trainer: Any, batches: Iterable[Any], mode: Mode) -> dict[str, float]:
+    _check_batches(batches, functions=False)
+    totals: dict[str, tuple[Any, int]] = {}
+    for i, batch in enumerate(batches):
+        batch = trainer._setup.read(_arguments(batch))
+        compiled = trainer._compiled(mode, batch)
+        steps = lambda j, i=i: put(np.int32(i), trainer._arrays[0].sharding)  # batch i gets key i
+        read = [trainer._arrays[j] if j else steps(j) for j in compiled.read]
+        metrics = compiled.metrics.fill(map(np.asarray, compiled.call([], read, batch.data)[1]))
+        leaves = jax.tree.leaves(batch.fill(batch.data), lambda x: isinstance(x, Id))
+        weight = next((len(x) for x in leaves if getattr(x, "shape", ())), 1)
+        for name, x in _scalars(metrics, 0).items():
+            total, count = totals.get(name, (0, 0))
+            totals[name] = total + weight * x.item(), count + weight
+    if not totals:
+        raise ValueError("There was no batch to evaluate. An iterator that was used up gives none.")
+    return {name: total / count for name, (total, count) in totals.items()}

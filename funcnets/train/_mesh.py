@@ -1,0 +1,115 @@
+"""Placing models and batches on many devices."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jaxtyping import Array, PyTree
+
+from ..tree import is_traced
+from ._levels import Path, survey
+
+Tree = TypeVar("Tree")
+
+
+def shard(tree: Tree, mesh: Mesh, axis: str | Sequence[str] | None = None) -> Tree:
+    """Splits each array of a model over a mesh, or over the given axes of the mesh.
+
+    An array is split along its longest axis that divides evenly, never along layers or entries,
+    and is copied if it has none. Inside `jit`, a model is built split, with no whole copy anywhere.
+
+    >>> mesh = jax.make_mesh((jax.device_count(),), ("devices",))
+    >>> make = lambda key: fn.nn.Linear(64, 8, key=key)
+    >>> build = eqx.filter_jit(lambda key: fn.shard(fn.Stack(make, 4, key=key), mesh))
+    >>> build(jax.random.key(0))[0].kernel.shape
+    (64, 8)
+    """
+    mesh = automatic(mesh)
+    names = mesh.axis_names if axis is None else (axis,) if isinstance(axis, str) else tuple(axis)
+    if unknown := set(names) - set(mesh.axis_names):
+        raise ValueError(f"The mesh has no axis {unknown.pop()!r}. Use one of {mesh.axis_names}.")
+    ways, levels = math.prod(mesh.shape[name] for name in names), survey(tree)[0]
+
+    def split(path: Path, x: Any) -> Any:
+        if not eqx.is_array(x):
+            return x
+        even = [i for i in range(len(levels[path]), x.ndim) if x.shape[i] % ways == 0]
+        longest = max(even, key=lambda i: x.shape[i], default=None)
+        return put(
+            x, NamedSharding(mesh, jax.P(*(names if i == longest else None for i in range(x.ndim))))
+        )
+
+    return jax.tree.map_with_path(split, tree)
+
+
+def automatic(mesh: Mesh) -> Mesh:
+    """The same devices, with the compiler choosing how to split whatever lies between."""
+    if not isinstance(mesh, Mesh):
+        raise TypeError(
+            f"Expected a mesh, such as `jax.make_mesh((8,), ('devices',))`, but got {mesh!r:.80}."
+        )
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+
+
+def mesh_of(tree: PyTree) -> Mesh | None:
+    """The automatic mesh that a model is on already."""
+    meshes = (sharding.mesh for x in jax.tree.leaves(tree) if (sharding := named_sharding(x)))
+    return next((m for m in meshes if isinstance(m, Mesh) and m == automatic(m)), None)
+
+
+def named_sharding(x: Any) -> NamedSharding | None:
+    sharding = None if is_traced(x) else getattr(x, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) else None
+
+
+def sharding_on(mesh: Mesh, x: Any, otherwise: Any = None) -> NamedSharding:
+    """How `x` is split, if it is on these devices. Without `otherwise`, the rest is copied."""
+    own = named_sharding(x)
+    if own and isinstance(own.mesh, Mesh) and automatic(own.mesh) == mesh:
+        return NamedSharding(mesh, own.spec)
+    return NamedSharding(mesh, otherwise or jax.P())
+
+
+def place_batch(x: Any, mesh: Mesh) -> Any:
+    """Splits the first axis over all devices, if it divides evenly."""
+    if not eqx.is_array(x) or is_traced(x):
+        return x
+    even = x.ndim and len(x) % mesh.size == 0  # pyright: ignore[reportArgumentType]
+    return put(x, sharding_on(mesh, x, jax.P(mesh.axis_names) if even else None))
+
+
+def put(x: Any, sharding: Any) -> Array:
+    if is_traced(x):
+        return jax.lax.with_sharding_constraint(x, sharding)
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):  # JAX spreads no key over processes
+        return jax.random.wrap_key_data(put(jax.random.key_data(x), sharding), dtype=x.dtype)
+    return jax.device_put(x, sharding)
+
+
+def on_host(x: Any) -> np.ndarray:
+    """All of an array, also one that is spread over processes. Each of them must call this."""
+    if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+        x = jax.device_put(x, x.sharding.update(spec=jax.P()))  # pyright: ignore
+    return np.asarray(x)
+
+
+def within(mesh: Mesh | None) -> Any:
+    """A context in which a mesh that the user has set, with explicit axes, is out of the way."""
+    if mesh is None or not jax.sharding.get_abstract_mesh().explicit_axes:
+        return contextlib.nullcontext()
+    return jax.set_mesh(mesh)
+
+
+def split_like(tree: PyTree, parameters: PyTree, mesh: Mesh) -> PyTree:
+    """Splits each array as a parameter of its shape is, and copies the rest."""
+    shardings = {x.shape: sharding_on(mesh, x) for x in jax.tree.leaves(parameters)}
+    copied = NamedSharding(mesh, jax.P())
+    return jax.tree.map(
+        lambda x: put(x, shardings.get(x.shape, copied)) if eqx.is_array(x) else x, tree
+    )

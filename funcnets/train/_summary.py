@@ -1,0 +1,122 @@
+"""A table of what a model holds."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from ..containers import Bank, Rolled
+from ..loops import Stack
+from ..tree import Constant, Statistics, frozen_layers, is_frozen
+from ._tensors import is_array
+
+
+class Row(NamedTuple):
+    path: str
+    what: str
+    shapes: Sequence[tuple[int, ...]] = ()  # of one layer's array; none for a container
+    parameters: int = 0
+    frozen: int = 0
+    bytes: int = 0
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """Prints as a table. Statistics and integer arrays count among the bytes only."""
+
+    rows: tuple[Row, ...]
+    parameters: int
+    trainable: int
+    bytes: int
+
+    def __repr__(self) -> str:
+        count = lambda n: f"{n:,}" if n else ""
+        table = [("", "", "parameters", "frozen", "bytes")]
+        table += [(row.path, _describe(row), *map(count, row[3:])) for row in self.rows]  # pyright: ignore
+        totals = self.parameters, self.parameters - self.trainable, self.bytes
+        table += [("total", "", *map(count, totals))]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        cells = (zip(line, "<<>>>", widths, strict=True) for line in table)
+        return "\n".join(
+            "  ".join(f"{c:{side}{n}}" for c, side, n in line).rstrip() for line in cells
+        )
+
+
+def summary(model: PyTree) -> Summary:
+    """Shapes, parameters and bytes, with one row for all layers of a stack or entries of a bank.
+
+    >>> fn.summary({"blocks": fn.Stack.of([{"w": jnp.ones((4, 2))}] * 3), "b": jnp.ones(2)})
+                                       parameters  frozen  bytes
+    ['b']               float32[2]              2              8
+    ['blocks']          Stack of 3
+    ['blocks'][:]['w']  float32[4, 2]          24             96
+    total                                      26            104
+    """
+    merged: dict[tuple[str, str], Row] = {}
+    for row in _rows(model, "", (), False):
+        if old := merged.get(row[:2]):
+            row = Row(
+                *row[:2], [*old.shapes, *row.shapes], *map(sum, zip(old[3:], row[3:], strict=True))
+            )
+        merged[row[:2]] = row
+    parameters, frozen, size = (sum(row[i] for row in merged.values()) for i in (3, 4, 5))  # pyright: ignore
+    return Summary(tuple(merged.values()), parameters, parameters - frozen, size)
+
+
+def _rows(tree: PyTree, outer: str, lengths: tuple[int, ...], is_data: bool) -> Iterator[Row]:
+    kinds = Stack, Bank, Rolled, *(() if is_data else (Constant, Statistics))
+    for path, node in jax.tree.leaves_with_path(
+        tree, lambda x: isinstance(x, kinds) or is_frozen(x)
+    ):
+        name = (outer + jax.tree_util.keystr(path)).removeprefix(".")
+        inside = lambda stack, index, name=name: _rows(
+            stack._layers, name + index, (*lengths, len(stack)), is_data
+        )
+        if isinstance(node, Stack):
+            yield Row(name, f"Stack of {len(node):,}")
+            yield from inside(node, "[:]")
+        elif isinstance(node, Bank):
+            shapes = f" in {len(node._groups)} shapes" * (len(node._groups) > 1)
+            yield Row(
+                name, f"Bank of {len(node):,}{shapes}" + ", padded" * bool(node._directory.widths)
+            )
+            for group in node._groups:
+                yield from inside(group, "[name]")
+        elif isinstance(node, Rolled):
+            yield Row(name, f"{len(node):,} rolled layers")
+            for start, part, period, repeats in node._placed():
+                if repeats == 1:
+                    yield from _rows(part, f"{name}[{start}]", lengths, is_data)
+                else:
+                    yield from inside(part, f"[{start}:{start + period * repeats}]")
+        elif isinstance(node, kinds):
+            yield from _rows(node, name, lengths, True)
+        elif is_array(array := node.value if is_frozen(node) else node):
+            yield _array_row(name, node, array, lengths, is_data)
+
+
+def _array_row(name: str, node: Any, array: Any, lengths: tuple[int, ...], is_data: bool) -> Row:
+    size, shape = math.prod(array.shape), array.shape[len(lengths) :]
+    counted = not is_data and jax.dtypes.issubdtype(array.dtype, np.inexact)
+    frozen = int(frozen_layers(node, lengths).sum()) * math.prod(shape)
+    return Row(
+        name,
+        str(array.dtype),
+        [shape],
+        size * counted,
+        frozen * counted,
+        size * array.dtype.itemsize,
+    )
+
+
+def _describe(row: Row) -> str:
+    if not row.shapes:
+        return row.what
+    if len(set(map(len, row.shapes))) > 1:
+        return f"{row.what}[...]"
+    span = lambda sizes: f"{min(sizes)}..{max(sizes)}" if len(set(sizes)) > 1 else str(sizes[0])
+    return f"{row.what}[{', '.join(map(span, zip(*row.shapes, strict=True)))}]"

@@ -1,0 +1,160 @@
+"""Frozen arrays.
+
+A frozen array is wrapped, so that the mark goes wherever the array does: into stacks, slices and
+other models. The module that holds it becomes a subclass that unwraps it on each read, so that the
+module's own code still sees an array.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+from ._index import is_traced
+from ._markers import Container
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Frozen:
+    """Where no module holds it, as in a dict, it stands in for its array in `jax.numpy`."""
+
+    value: Array
+    # In a stack, nonzero for the layers that are frozen; None for all. Floats, for `jax.grad`.
+    where: Float[Array, "*layers"] | None = None
+
+    def __jax_array__(self) -> Array:
+        if not is_traced(self.value):
+            return self.value
+        still = jax.lax.stop_gradient(self.value)
+        return still if self.where is None else choose(self.where != 0, still, self.value)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        return np.asarray(self.value, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "value":
+            raise AttributeError(name)
+        return getattr(self.__jax_array__(), name)
+
+
+def _forward(name: str) -> None:
+    def method(self: Frozen, *others: Any) -> Any:
+        return operator.methodcaller(name, *map(_read, others))(self.__jax_array__())
+
+    setattr(Frozen, name, method)
+
+
+for _name in ("add", "sub", "mul", "truediv", "matmul", "pow"):
+    _forward(f"__{_name}__")
+    _forward(f"__r{_name}__")
+for _name in ("neg", "abs", "eq", "ne", "lt", "le", "gt", "ge", "getitem", "len", "iter", "float"):
+    _forward(f"__{_name}__")
+
+
+def is_frozen(x: Any) -> bool:
+    return isinstance(x, Frozen)
+
+
+def has_frozen(tree: PyTree) -> bool:
+    return any(map(is_frozen, jax.tree.leaves(tree, is_frozen)))
+
+
+def choose(chosen: Any, x: Any, y: Any) -> Array:
+    """`jnp.where` with the condition on the leading axes."""
+    return jnp.where(jax.lax.expand_dims(chosen, range(jnp.ndim(chosen), jnp.ndim(x))), x, y)
+
+
+def map_marks(f: Callable[[Any, tuple[int, ...]], Any], tree: PyTree) -> PyTree:
+    """`f(leaf, lengths of the stacks around it)` in order. A leaf is or becomes Frozen, or not."""
+    is_part = lambda x: isinstance(x, (eqx.Module, Frozen))
+
+    def visit(lengths: tuple[int, ...], node: Any) -> Any:
+        if not isinstance(node, eqx.Module):
+            return f(node, lengths)
+        container = isinstance(node, Container)
+        inner = functools.partial(visit, (*lengths, *node.axes()) if container else lengths)
+        children, treedef = jax.tree.flatten(node, lambda x: x is not node and is_part(x))
+        children = list(map(inner, children))
+        module = treedef.unflatten(children)
+        kind = plain_type(module)
+        if any(map(is_frozen, children)) and not container:
+            kind = _unwrapping(kind)
+        object.__setattr__(module, "__class__", kind)
+        return module
+
+    return jax.tree.map(functools.partial(visit, ()), tree, is_leaf=is_part)
+
+
+def thaw(tree: PyTree) -> PyTree:
+    """`tree` with nothing frozen."""
+    if not has_frozen(tree):
+        return tree
+    return map_marks(lambda x, _: x.value if is_frozen(x) else x, tree)
+
+
+def frozen_layers(leaf: Any, lengths: tuple[int, ...]) -> Any:
+    """One flag for each layer of a leaf: whether it is frozen."""
+    if is_frozen(leaf) and leaf.where is not None:
+        return (leaf.where if is_traced(leaf.where) else np.asarray(leaf.where)) != 0
+    return np.full(lengths, is_frozen(leaf))
+
+
+def with_frozen_layers(leaf: Any, flags: Any) -> Any:
+    """The leaf frozen where `flags` say, in the simplest form."""
+    value = leaf.value if is_frozen(leaf) else leaf
+    if is_traced(flags) or (flags.any() and not flags.all()):
+        return Frozen(value, jnp.asarray(flags, jnp.float32))
+    return Frozen(value) if flags.any() else value
+
+
+def align_marks(trees: list[PyTree]) -> list[PyTree]:
+    """Trees that differ only in what is frozen, in one structure, so that they can stack."""
+    rows = [jax.tree.leaves(tree, is_frozen) for tree in trees]
+    form = lambda x: is_frozen(x) and (x.where is None, True)
+    differ = [len(set(map(form, column))) > 1 for column in zip(*rows, strict=True)]
+
+    def align(tree: PyTree) -> PyTree:
+        differs = iter(differ)
+
+        def mark(x: Any, lengths: tuple[int, ...]) -> Any:
+            if not next(differs):
+                return x
+            return Frozen(thaw(x), frozen_layers(x, lengths).astype(np.float32))
+
+        return map_marks(mark, tree)
+
+    return list(map(align, trees)) if any(differ) else trees
+
+
+def plain_type(module: Any) -> type:
+    """A module's own class, whether or not it holds frozen arrays."""
+    return vars(type(module)).get("_plain_type", type(module))
+
+
+def _read(x: Any) -> Any:
+    return x.__jax_array__() if is_frozen(x) else x
+
+
+@functools.cache
+def _unwrapping(cls: Any) -> type:
+    fields = {field.name for field in dataclasses.fields(cls)}
+    is_part = lambda x: isinstance(x, (eqx.Module, Frozen))
+
+    def __getattribute__(self: Any, name: str) -> Any:
+        value = cls.__getattribute__(self, name)
+        if name in fields and any(map(is_frozen, jax.tree.leaves(value, is_part))):
+            return jax.tree.map(_read, value, is_leaf=is_part)
+        return value
+
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    subclass = type(cls)(cls.__name__, (cls,), {**names, "__getattribute__": __getattribute__})
+    subclass._plain_type = cls
+    return subclass
