@@ -16,7 +16,7 @@ import funcnets as fn
 
 from .measure import Row, interleave, normal, seconds, warm
 
-WIDTH, BATCH, STEPS = 64, 32, 1000
+WIDTH, BATCH, STEPS = 64, 32, 20_000
 ADAM = optax.adam(1e-3)
 
 
@@ -30,9 +30,9 @@ def model(size):
     return fn.Bank(make, names, key=keys[0]), make(keys[1]), fn.Bank(make, names, key=keys[2])
 
 
-def trainer(size):
+def trainer(size, donate=True):
     loss = lambda m, name, x: error(m[0][name], m[1], m[2][name], x)
-    return fn.Trainer(model(size), ADAM, loss, donate=True)
+    return fn.Trainer(model(size), ADAM, loss, donate=donate)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -68,7 +68,7 @@ def dense(size):
 
 
 def fitter(size):
-    state, x = trainer(size), np.asarray(normal(0, BATCH, WIDTH))
+    state, x = trainer(size, donate=False), np.asarray(normal(0, BATCH, WIDTH))
     batches = [(f"{i:04}", x) for i in np.random.default_rng(0).integers(size, size=STEPS)]
 
     def work():

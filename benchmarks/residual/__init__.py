@@ -68,8 +68,11 @@ def cold_rows(repeats):
 def step_rows(repeats):
     states, data = same_start(depth=2, width=16, size=8)
 
+    ours = library("funcnets")
+    states["donating"] = ours.trainer(states["funcnets"].model, donate=True)
+
     def stepper(name):
-        step = library(name).step
+        step = (ours if name == "donating" else library(name)).step
 
         def work():
             states[name], loss = step(states[name], *data)
@@ -77,10 +80,12 @@ def step_rows(repeats):
 
         return work
 
-    timings = warm({name: stepper(name) for name in LIBRARIES}, 3 * repeats)
+    timings = warm({name: stepper(name) for name in states}, 3 * repeats)
     ours_and = lambda *names: {name: timings[name] for name in ("funcnets", *names, "limit")}
     yield Row("tiny training step", ours_and("Equinox"), "2x")
     yield Row("tiny training step", ours_and("Linen", "NNX"), "1x")
+    timings["funcnets"] = timings["donating"]
+    yield Row("tiny training step, `donate=True`", ours_and("Linen", "NNX"), "1x")
 
 
 def fit_rows(repeats, steps=2000):

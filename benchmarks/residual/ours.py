@@ -28,8 +28,8 @@ def loss(model, x, y):
     return ((model(x) - y) ** 2).mean()
 
 
-def trainer(model):
-    return fn.Trainer(model, optax.adamw(1e-3), loss)
+def trainer(model, donate=False):
+    return fn.Trainer(model, optax.adamw(1e-3), loss, donate=donate)
 
 
 def start(key, depth, width):

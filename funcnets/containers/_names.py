@@ -104,8 +104,8 @@ class Directory:
         return [frozenset(names) for names in self.members]
 
     @functools.cached_property
-    def buckets(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each group, a hash table: by the low word of a name's code, some rows and codes."""
+    def buckets(self) -> list[np.ndarray]:
+        """For each group, a hash table: by the low word of a code, some codes with their rows."""
         return [_hash_table(names) for names in self.members]
 
     @functools.cached_property
@@ -139,11 +139,10 @@ class Directory:
         """The group and row of a traced id. An unknown name gets a row that is out of range."""
         candidates = self.names if id.alike is None else id.alike
         group = self.one_group([name for name in candidates if name in self.places])
-        rows, codes = self.buckets[group]
-        bucket = id.low % np.uint32(len(rows))
-        wanted = jnp.stack([id.high, id.low], axis=-1)[..., None, :]
-        equal = (jnp.asarray(codes)[bucket] == wanted).all(-1)
-        return group, jnp.where(equal, jnp.asarray(rows)[bucket], len(self.members[group])).min(-1)
+        table = self.buckets[group]
+        high, low, rows = jnp.unstack(jnp.asarray(table)[id.low % np.uint32(len(table))], axis=-1)
+        equal = (high == jnp.expand_dims(id.high, -1)) & (low == jnp.expand_dims(id.low, -1))
+        return group, jnp.where(equal, rows.astype(jnp.int32), len(self.members[group])).min(-1)
 
     def search_position(self, position: Int[Array, "..."]) -> tuple[int, Int[Array, "..."]]:
         """The group and row of a traced position. A bad one gets a row that is out of range."""
@@ -169,14 +168,12 @@ class Directory:
         return next(iter(examples))
 
 
-def _hash_table(names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    codes = np.array([*map(code, names), (0, 0)], np.uint32)
-    buckets: list[list[int]] = [[] for _ in range(1 + len(names) // 4)]
-    for row, low in enumerate(codes[:-1, 1].tolist()):
-        buckets[low % len(buckets)].append(row)
-    most = max(map(len, buckets))
-    rows = np.array([own + [len(names)] * (most - len(own)) for own in buckets], np.int32)
-    return rows, codes[rows]
+def _hash_table(names: Sequence[str]) -> np.ndarray:
+    buckets: list[list[tuple[int, int, int]]] = [[] for _ in range(1 + len(names) // 4)]
+    for row, (high, low) in enumerate(map(code, names)):
+        buckets[low % len(buckets)].append((high, low, row))
+    most, nothing = max(map(len, buckets)), (0, 0, len(names))
+    return np.array([own + [nothing] * (most - len(own)) for own in buckets], np.uint32)
 
 
 def check_names(names: Any) -> tuple[str, ...]:

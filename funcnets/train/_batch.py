@@ -1,5 +1,6 @@
 """Separates what is data in a batch from what the step must be compiled for."""
 
+import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import Array, UInt32
 
 from ..containers import Id, make_id
 from ..tree import Skeleton, fingerprint
@@ -14,13 +16,28 @@ from ..tree import Skeleton, fingerprint
 _NUMBERS = (int, float, complex)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Names:
+    """An Id as one array, since each array that goes to the device costs microseconds."""
+
+    codes: UInt32[Array | np.ndarray, "... 2"]
+    alike: frozenset[str] | None = dataclasses.field(metadata={"static": True})
+
+
 class Batch(NamedTuple):
     data: Sequence[Any]
-    skeleton: Skeleton | None  # None if the batch is just its data
+    parts: Any  # the batch, with names as data
     kind: Hashable  # equal for batches that one compiled step serves
 
     def fill(self, data: Sequence[Any]) -> Any:
-        return tuple(data) if self.skeleton is None else self.skeleton.fill(data)
+        """The batch as the loss sees it, with other data."""
+        is_names = lambda x: isinstance(x, _Names)
+        as_id = lambda x: Id(x.codes[..., 0], x.codes[..., 1], x.alike) if is_names(x) else x
+        return jax.tree.map(as_id, _split(self.parts)[1].fill(data), is_leaf=is_names)
+
+    def with_data(self, data: Sequence[Any]) -> "Batch":
+        return Batch(data, self.parts, (self.kind, *map(_type, data)))
 
 
 class Batches:
@@ -29,43 +46,60 @@ class Batches:
     def __init__(self, banks: Sequence[Any]):
         self.banks = banks
         self.names = frozenset(name for bank in banks for name in bank.names)
-        self.id = functools.cache(lambda name: make_id(name, banks))
+        self._one_name = functools.cache(self._encode)
 
     def read(self, batch: tuple[Any, ...]) -> Batch:
-        if all(map(_is_data, batch)):
-            return Batch(batch, None, tuple(map(_type, batch)))
-        # Numbers inside a module are its settings, not data.
-        is_leaf = lambda x: (x is not batch and self._is_names(x)) or isinstance(x, eqx.Module)
-        parts, outer = jax.tree.flatten(batch, is_leaf)
-        parts = list(map(self._as_id, parts))
-        data, others, kind = [], [], [fingerprint(outer)]
-        for part in parts:
-            module = isinstance(part, eqx.Module)
-            if module or isinstance(part, Id):
-                kind.append(fingerprint(jax.tree.structure(part)) if module else part.alike)
-            for leaf in jax.tree.leaves(part):
-                traced = eqx.is_array(leaf) if module else _is_data(leaf)
-                data += [leaf] * traced
-                others.append(None if traced else leaf)
-                kind.append(_type(leaf) if traced else fingerprint(leaf))
-        treedef = jax.tree.structure(outer.unflatten(parts))
-        return Batch(data, Skeleton(treedef, tuple(others)), tuple(kind))
+        parts, data, kind = [], [], []
+        for x in batch:  # the usual batch, quickly
+            if _is_data(x):
+                data.append(x)
+                kind.append(_type(x))
+            elif self._is_names(x):
+                data.append((x := self._as_data(x)).codes)
+                kind.append((x.alike, x.codes.shape))
+            else:
+                return self._read_any(batch)
+            parts.append(x)
+        return Batch(data, tuple(parts), tuple(kind))
 
-    def _as_id(self, x: Any) -> Any:
-        if isinstance(x, str) and x in self.names:
-            return self.id(x)
-        return make_id(x, self.banks) if self._is_names(x) else x
+    def _read_any(self, batch: tuple[Any, ...]) -> Batch:
+        is_leaf = lambda x: (x is not batch and self._is_names(x)) or isinstance(x, eqx.Module)
+        parts = jax.tree.map(
+            lambda x: self._as_data(x) if self._is_names(x) else x, batch, is_leaf=is_leaf
+        )
+        data, skeleton = _split(parts)
+        return Batch(data, parts, (fingerprint(skeleton), *map(_type, data)))
+
+    def _as_data(self, names: Any) -> _Names:
+        return self._one_name(names) if isinstance(names, str) else self._encode(names)
+
+    def _encode(self, names: Any) -> _Names:
+        id = make_id(names, self.banks)
+        return _Names(np.stack([id.high, id.low], axis=-1), id.alike)  # pyright: ignore
 
     def _is_names(self, x: Any) -> bool:
+        if isinstance(x, str):
+            return x in self.names
         if isinstance(x, (list, tuple)):
             return len(x) > 0 and all(isinstance(name, str) and name in self.names for name in x)
         return isinstance(x, np.ndarray) and not _is_data(x)
 
 
+def _split(parts: Any) -> tuple[list[Any], Skeleton]:
+    data, others = [], []
+    for part in jax.tree.leaves(parts, lambda x: isinstance(x, eqx.Module)):
+        # Numbers inside a module are its settings, not data.
+        is_data = eqx.is_array if isinstance(part, eqx.Module) else _is_data
+        for leaf in jax.tree.leaves(part):
+            data += [leaf] * is_data(leaf)
+            others.append(None if is_data(leaf) else leaf)
+    return data, Skeleton(jax.tree.structure(parts), tuple(others))
+
+
 def _is_data(x: Any) -> bool:
     if isinstance(x, (np.ndarray, np.generic)):
-        return x.dtype.kind not in "OTU"
-    return isinstance(x, jax.Array) or type(x) in _NUMBERS
+        return x.dtype.kind not in "OSTU"
+    return type(x) in _NUMBERS or isinstance(x, jax.Array)
 
 
 def _type(x: Any) -> Hashable:

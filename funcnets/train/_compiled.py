@@ -61,13 +61,11 @@ class Setup:
         """A short name for the types of the state's arrays, which is quick to look up."""
         return self._types.setdefault(tuple(types), len(self._types))
 
-    def read(self, batch: tuple[Any, ...]) -> Batch:
-        if self.mesh:
-            batch = self.batches.read(batch)
-            return self.batches.read(
-                batch.fill([_mesh.place_batch(x, self.mesh) for x in batch.data])
-            )
-        return self.batches.read(batch)
+    def read(self, arguments: tuple[Any, ...]) -> Batch:
+        batch = self.batches.read(arguments)
+        if self.mesh is None:
+            return batch
+        return batch.with_data([_mesh.place_batch(x, self.mesh) for x in batch.data])
 
     def compiled(self, mode: Mode, arrays: list[Array], types: int, batch: Batch) -> Compiled:
         signature = mode, types, batch.kind

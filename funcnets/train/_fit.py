@@ -79,7 +79,7 @@ def fit(trainer: Any, batches: Any, steps: int | None, options: Options) -> Any:
                 run.save()
             raise
     run.save()
-    return run.result()
+    return run.result(last=True)
 
 
 def _resumed(trainer: Any, path: Any) -> Any:
@@ -151,10 +151,10 @@ class _Run:
         finally:  # the batches before a bad one are good
             self._finish()
 
-    def result(self) -> Any:
+    def result(self, last: bool = False) -> Any:
         """The trainer so far, which later steps leave whole."""
-        trainer = jax.tree.map(lambda x: x, self.trainer)
-        trainer._types, trainer._history = self.trainer._types, History(self.calls, len(self.calls))
+        trainer = self.trainer if last and self.setup.donate else self.trainer._shared()
+        trainer._history = History(self.calls, len(self.calls))
         return trainer
 
     def save(self) -> None:

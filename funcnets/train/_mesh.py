@@ -92,6 +92,11 @@ def put(x: Any, sharding: Any) -> Array:
     return jax.device_put(x, sharding)
 
 
+def copy(x: Array) -> Array:
+    # `device_put` needs no compiling, but cannot copy what is spread over processes.
+    return jax.device_put(x, may_alias=False) if x.is_fully_addressable else x.copy()
+
+
 def on_host(x: Any) -> np.ndarray:
     """All of an array, also one that is spread over processes. Each of them must call this."""
     if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):

@@ -179,6 +179,11 @@ class Trainer(Saved, Generic[Model]):
         self._private = _NONE
         return self._setup.state.fill(self._arrays)
 
+    def _shared(self) -> "Trainer[Any]":
+        """An equal trainer. Neither will overwrite the arrays that they share."""
+        self._private = _NONE
+        return object.__new__(Trainer)._become(self._setup, self._arrays, self._types)
+
     def _with_state(self, state: State) -> "Trainer[Any]":
         old = self._setup
         setup = Setup(old.method, state, old.mesh, old.donate, old.explain)
@@ -194,7 +199,7 @@ class Trainer(Saved, Generic[Model]):
         arrays, private = list(self._arrays), self._private
         if not compiled.donates <= private:
             for i in compiled.donates - private:
-                arrays[i] = jax.device_put(arrays[i], may_alias=False)
+                arrays[i] = _mesh.copy(arrays[i])
             private |= compiled.donates
         get = arrays.__getitem__
         new, *others = compiled.call(
