@@ -5,7 +5,6 @@ import jax
 import numpy as np
 import optax
 from digits_data import accuracy, batches, load
-from tqdm import tqdm
 
 import funcnets as fn
 
@@ -53,9 +52,7 @@ def main():
     train, held_out = load()
     optimiser = optax.adamw(optax.cosine_decay_schedule(2e-3, STEPS))
     trainer = fn.Trainer(Network(jax.random.key(0)), optimiser, loss, key=jax.random.key(1))
-    for images, labels in (progress := tqdm(batches(train, STEPS), total=STEPS)):
-        trainer, metrics = trainer.step(images, labels)
-        progress.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
+    trainer = trainer.fit(batches(train, STEPS), STEPS)
     score = accuracy(eqx.nn.inference_mode(trainer.model), held_out)
     print(f"held-out accuracy: {score:.1%}")
     return score

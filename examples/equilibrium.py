@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import optax
 from digits_data import accuracy, batches, load
 from matplotlib.figure import Figure
-from tqdm import tqdm
 
 import funcnets as fn
 
@@ -53,12 +52,10 @@ def plot(path, losses, model, images):
 def main(plot_path="equilibrium.png"):
     train, held_out = load()
     optimiser = optax.adamw(optax.cosine_decay_schedule(1e-2, STEPS))
-    trainer, losses = fn.Trainer(Equilibrium(jax.random.key(0)), optimiser, loss), []
-    for images, labels in tqdm(batches(train, STEPS), total=STEPS):
-        trainer, metrics = trainer.step(images, labels)
-        losses.append(float(metrics["loss"]))
+    trainer = fn.Trainer(Equilibrium(jax.random.key(0)), optimiser, loss)
+    trainer = trainer.fit(batches(train, STEPS), STEPS)
     score = accuracy(trainer.model, held_out)
-    plot(plot_path, losses, trainer.model, held_out[0])
+    plot(plot_path, trainer.history["loss"], trainer.model, held_out[0])
     print(f"held-out accuracy: {score:.1%}; wrote {plot_path}")
     return score
 

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import optax
 from digits_data import accuracy, batches, load
 from matplotlib.figure import Figure
-from tqdm import tqdm
 
 import funcnets as fn
 
@@ -59,9 +58,9 @@ def loss(model, images, labels):
 def plot(path, history):
     figure = Figure((9, 3.5), layout="constrained")
     left, right = figure.subplots(1, 2)
-    left.semilogy([metrics["loss"] for metrics in history])
+    left.semilogy(history["loss"])
     left.set(xlabel="training step", ylabel="energy", title="Energy once relaxed")
-    right.plot([metrics["sweeps"] for metrics in history])
+    right.plot(history["sweeps"])
     right.set(xlabel="training step", ylabel="sweeps", title="Mean sweeps per example")
     figure.savefig(path)
 
@@ -69,12 +68,10 @@ def plot(path, history):
 def main(plot_path="predictive_coding.png"):
     train, held_out = load()
     optimiser = optax.adamw(optax.cosine_decay_schedule(3e-3, STEPS))
-    trainer, history = fn.Trainer(Network(jax.random.key(0)), optimiser, loss), []
-    for images, labels in tqdm(batches(train, STEPS), total=STEPS):
-        trainer, metrics = trainer.step(images, labels)
-        history.append(jax.device_get(metrics))
+    trainer = fn.Trainer(Network(jax.random.key(0)), optimiser, loss)
+    trainer = trainer.fit(batches(train, STEPS), STEPS)
     score = accuracy(trainer.model, held_out)
-    plot(plot_path, history)
+    plot(plot_path, trainer.history)
     print(f"held-out accuracy: {score:.1%}; wrote {plot_path}")
     return score
 

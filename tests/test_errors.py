@@ -383,6 +383,35 @@ MISTAKES = {
         TypeError,
         ["`key` parameter"],
     ),
+    "fit without an end": (lambda: trainer(lambda m: 0.0).fit(lambda i: ()), TypeError, ["steps="]),
+    "fit on one batch": (lambda: trainer(lambda m: 0.0).fit((X, X)), TypeError, ["in a list"]),
+    "nothing to evaluate": (lambda: trainer(lambda m: 0.0).evaluate([]), ValueError, ["used up"]),
+    "freeze a part": (lambda: fn.freeze(stack(), stack()[:2]), TypeError, ["lambda m"]),
+    "freeze another model": (lambda: fn.freeze(stack(), lambda _: linear()), ValueError, ["given"]),
+    "freeze past the end": (lambda: fn.freeze(stack(), lambda s: s[3]), IndexError, ["Index 3"]),
+    "all frozen": (
+        lambda: fn.Trainer(fn.freeze(stack()), optax.sgd(1.0), lambda m: 0.0),
+        ValueError,
+        ["unfrozen"],
+    ),
+    "one state for a bank": (
+        lambda: fn.Trainer(BANK, optax.flatten(optax.adam(0.1)), lambda m: 0.0),
+        ValueError,
+        ["optax.flatten"],
+    ),
+    "add twice": (lambda: BANK.add({"rat": jnp.ones(2)}), ValueError, ["'rat'", "bank.at"]),
+    "remove a stranger": (lambda: BANK.remove("rats"), KeyError, ["Did you mean 'rat'"]),
+    "pad a norm": (
+        lambda: fn.Bank.of({"a": fn.nn.LayerNorm(2), "b": fn.nn.LayerNorm(3)}).padded(),
+        ValueError,
+        ["num_features", "count the zeros"],
+    ),
+    "save backwards": (lambda: fn.save(stack(), "file"), TypeError, ["fn.save(path, tree)"]),
+    "mesh axis": (
+        lambda: fn.shard(stack(), jax.make_mesh((1,), ("a",)), "b"),
+        ValueError,
+        ["no axis 'b'"],
+    ),
 }
 
 

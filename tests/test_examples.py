@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import per_dataset
 import predictive_coding
 import pytest
+import recordings
 import recycling
 import static_data
 
@@ -27,6 +28,13 @@ def test_digits():
 def test_models_that_settle(example, tmp_path):
     assert example.main(tmp_path / "plot.png") >= 0.93
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_recordings():
+    old, after, new = recordings.main()
+    # Noise alone leaves 8.3% unexplained. Repeating the last sample would leave 87%.
+    assert max(old, new) < 0.16 and after == pytest.approx(old, 1e-5)
 
 
 @pytest.mark.parametrize("sweeps", [1, 2, 3, 4, 5, 100])

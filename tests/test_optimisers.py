@@ -229,9 +229,10 @@ def test_a_frozen_model_is_used_as_before():
     frozen = fn.freeze(stack, lambda s: s[1:])
     assert isinstance(frozen[2], Scaled) and isinstance(frozen[2].conv.weight, jax.Array)
     assert_close([frozen(x), jax.jit(lambda s: s[1](x))(frozen)], [stack(x), stack[1](x)])
+    halved = lambda layer: eqx.tree_at(lambda m: m.conv.bias, layer, layer.conv.bias / 2)
+    assert_close(frozen.map(halved)(x), stack.map(halved)(x))
     gradient = lambda stack: fn.unfreeze(jax.grad(lambda s: s(x).sum())(stack))
-    assert_close(gradient(frozen)[0], gradient(stack)[0])
-    assert not any(g.any() for g in jax.tree.leaves(gradient(frozen)[1:]))
+    assert_close(gradient(frozen), gradient(stack))
     assert jax.tree.structure(fn.unfreeze(frozen)) == jax.tree.structure(stack)
 
 

@@ -76,9 +76,7 @@ class Bank(eqx.Module, Generic[Entry]):
     @staticmethod
     def of(entries: Mapping[str, Entry]) -> "Bank[Entry]":
         """A bank of entries that exist already."""
-        if not isinstance(entries, Mapping):
-            raise TypeError(f"`Bank.of` takes a dict by name, not a {type(entries).__name__}.")
-        return Bank(_given, entries)
+        return Bank(_given, _check_dict(entries))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -134,14 +132,15 @@ class Bank(eqx.Module, Generic[Entry]):
         y, entry = update_layer(self[index], key, x, *args, **kwargs)
         return y, self.at[index].set(entry)
 
-    def add(self, entries: Mapping[str, Entry]) -> "Bank[Entry]":
+    def add(self, entries: "Mapping[str, Entry] | Bank[Entry]") -> "Bank[Entry]":
         """A bank with these entries too. In a padded bank, those that fit are padded."""
-        if taken := [name for name in Bank.of(entries) if name in self]:
+        entries = dict(entries.unpadded() if isinstance(entries, Bank) else _check_dict(entries))
+        if taken := [name for name in entries if name in self]:
             raise ValueError(
                 f"The bank has an entry {taken[0]!r} already. Replace it with "
                 "`bank.at[name].set(entry)`, or remove it first."
             )
-        entries, widths = dict(entries), dict(self._directory.widths)
+        widths = dict(self._directory.widths)
         if widths:
             like = first_layer(self._groups[self._directory.place(next(iter(widths)))[0]])
             shapes = _padding.shapes_of(like)
@@ -346,6 +345,14 @@ def _check_alike(parts: Sequence[tuple[list[str], Stack[Any]]]) -> None:
                 "differ only in the sizes of their arrays, as Linear layers do. A norm over the "
                 "width that varies would count the zeros, so put it on the other side."
             )
+
+
+def _check_dict(entries: Any) -> Mapping[str, Any]:
+    if not isinstance(entries, Mapping):
+        raise TypeError(
+            f"A bank takes its entries as a dict by name, not a {type(entries).__name__}."
+        )
+    return entries
 
 
 def _check_batch(x: PyTree, shape: tuple[int, ...]) -> None:

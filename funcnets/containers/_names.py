@@ -140,7 +140,9 @@ class Directory:
         candidates = self.names if id.alike is None else id.alike
         group = self.one_group([name for name in candidates if name in self.places])
         table = self.buckets[group]
-        high, low, rows = jnp.unstack(jnp.asarray(table)[id.low % np.uint32(len(table))], axis=-1)
+        high, low, rows = jnp.unstack(
+            jnp.asarray(table)[jnp.remainder(id.low, len(table))], axis=-1
+        )
         equal = (high == jnp.expand_dims(id.high, -1)) & (low == jnp.expand_dims(id.low, -1))
         return group, jnp.where(equal, rows.astype(jnp.int32), len(self.members[group])).min(-1)
 

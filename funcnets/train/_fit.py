@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 from tqdm.auto import tqdm
@@ -83,8 +84,9 @@ def fit(trainer: Any, batches: Any, steps: int | None, options: Options) -> Any:
 
 
 def _resumed(trainer: Any, path: Any) -> Any:
-    ahead = path is not None and saved_steps(path) > trainer.steps
-    return load(path, trainer) if ahead else trainer
+    if path is None or saved_steps(path) <= trainer.steps:
+        return trainer
+    return load(path, trainer)
 
 
 def _batches(batches: Any, first: int, skipped: int, steps: int | None, path: Any) -> Iterator[Any]:
@@ -105,9 +107,9 @@ def _batches(batches: Any, first: int, skipped: int, steps: int | None, path: An
 
 
 def _check_batches(batches: Any, functions: bool) -> None:
-    arrays = type(batches) is tuple and all(isinstance(x, (np.ndarray, jax.Array)) for x in batches)
+    one = type(batches) is tuple and len(batches) > 1 and all(map(eqx.is_array, batches))
     listed = isinstance(batches, Iterable) and not isinstance(batches, (str, dict))
-    if (arrays and len(batches) > 1) or not (listed or (functions and callable(batches))):
+    if one or not (listed or (functions and callable(batches))):
         raise TypeError(
             f"Expected batches, such as `[(x, y), ...]`, but got {outline(batches)!r:.200}. Put a "
             "single batch in a list."

@@ -23,15 +23,15 @@ from ._view import Axes, Axis
 
 
 class Member(NamedTuple):
-    """One layer, or with no index all of them. Without axes, the parameters in no stack."""
+    """One layer, or if it is at None, all of them. Without axes, the parameters in no stack."""
 
     axes: Axes
-    index: tuple[int, ...] | None
+    at: tuple[int, ...] | None
 
     def entry(self) -> "Member | None":
         """The bank entry that this is part of."""
         axes = entry_levels(self.axes)
-        return Member(axes, self.index and self.index[: len(axes)]) if axes else None
+        return Member(axes, self.at and self.at[: len(axes)]) if axes else None
 
 
 class Value(NamedTuple):
@@ -114,11 +114,12 @@ class Graph:
     def _intern(self, key: Hashable, node: Node, member: Member | None) -> Value:
         node = self.nodes.setdefault(key, node)
         if member is not None:
-            self.indices[node].add(member.index)
+            self.indices[node].add(member.at)
         return Value(node, 0, member)
 
     def _equation(self, eqn: JaxprEqn, *args: Any) -> list[Any]:
-        name, kinds = eqn.primitive.name, [v.aval for v in eqn.outvars]
+        name = eqn.primitive.name
+        kinds: list[Any] = [v.aval for v in eqn.outvars]
         plain = lambda: self._apply(eqn, list(map(_finished, args)))
         reducer = _REDUCERS.get(_OVER_AN_ARRAY.get(name, name))
         scalar = reducer and not kinds[0].shape and jnp.issubdtype(kinds[0].dtype, reducer.kind)

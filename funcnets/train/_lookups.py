@@ -70,7 +70,7 @@ class Reader:
         if last:
             return bind(eqn, table.part, index[..., None])
         part = table.part.at[index].get(mode="fill", wrap_negative_indices=False)
-        return [Table(*bind(eqn, table.full, indices), part, taken, table.levels)]
+        return [Table(bind(eqn, table.full, indices)[0], part, taken, table.levels)]
 
     def _jit(self, eqn: JaxprEqn, *args: Any) -> list[Any]:
         before = len(self.found)

@@ -48,6 +48,11 @@ def per_layer(
     def update(gradients: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         own, parts = Parts.of(gradients), Parts.of(gradients if params is None else params)
         present = parts.unfrozen()
+        if present and params is None:
+            raise TypeError(
+                "Only the model knows which of its layers are frozen. Pass it too: "
+                "`optimiser.update(gradients, state, model)`."
+            )
 
         def on_parameters(f: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(f)

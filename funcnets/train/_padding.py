@@ -48,7 +48,9 @@ def check_padding(optimiser: optax.GradientTransformation, parameters: PyTree) -
             todo.extend(subjaxprs(jaxpr := todo.pop()))
             literals = (v for eqn in jaxpr.eqns for v in eqn.invars if isinstance(v, Literal))
             found += [
-                repr(float(v.val)) for v in literals if jnp.issubdtype(v.aval.dtype, jnp.floating)
+                repr(float(v.val))
+                for v in literals
+                if jnp.issubdtype(jnp.result_type(v.val), jnp.floating)
             ]
         return found
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from ..containers import Bank, Rolled
@@ -101,7 +101,7 @@ def _rows(tree: PyTree, outer: str, lengths: tuple[int, ...], is_data: bool) -> 
 
 def _array_row(name: str, node: Any, array: Any, lengths: tuple[int, ...], is_data: bool) -> Row:
     size, shape = math.prod(array.shape), array.shape[len(lengths) :]
-    counted = not is_data and jax.dtypes.issubdtype(array.dtype, np.inexact)
+    counted = not is_data and jnp.issubdtype(array.dtype, jnp.inexact)
     frozen = int(frozen_layers(node, lengths).sum()) * math.prod(shape)
     return Row(
         name,

@@ -179,6 +179,7 @@ class Filler:
         if is_array(like):
             return _as_array(found, like)
         plain = like.value if isinstance(like, Fixed) else like
+        values: list[Any]
         if type(plain) is str:
             rows = found if isinstance(found, list) else np.reshape(found, (len(named.names), -1))
             values = [row.tobytes().decode("utf-8", "surrogatepass") for row in rows]
@@ -201,7 +202,7 @@ def _as_array(found: Any, like: Any) -> Any:
     sharding = getattr(like, "sharding", None)
     placed = isinstance(sharding, jax.NamedSharding) or getattr(like, "committed", False)
     if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
-        found = jax.random.wrap_key_data(on_host(found), dtype=like.dtype)
+        found = jax.random.wrap_key_data(jnp.asarray(on_host(found)), dtype=like.dtype)
     elif like.weak_type and found.dtype == like.dtype:
         found = jnp.full_like(like, 0).at[...].set(found)
     return put(found, sharding if placed else None)

@@ -198,7 +198,7 @@ def _tasks(traced: _Traced) -> dict[Task, list[Task]]:
     """Each task that the result needs, with those that it reads, in an order to run them in."""
 
     def reads(node: Node, member: Member | None) -> list[Task]:
-        if member and member.index and (node.operands is None or traced.graph.is_whole(node)):
+        if member and member.at and (node.operands is None or traced.graph.is_whole(node)):
             return [(node, Member(member.axes, None))]
         return [_task(x, member) for x in node.operands or ()]
 
@@ -217,7 +217,7 @@ def _tasks(traced: _Traced) -> dict[Task, list[Task]]:
 
 
 def _is_general(small: _Traced, large: _Traced, tasks: Iterable[Task], sampled: set[Axis]) -> bool:
-    singled_out = (m.axes for _, m in tasks if m and m.index)
+    singled_out = (m.axes for _, m in tasks if m and m.at)
     listed = (axes for (axes, _), rs in zip(small.kinds, small.roots, strict=True) if len(rs) > 1)
     return (
         not (small.graph.effects or large.graph.effects)
@@ -257,9 +257,9 @@ def _run(traced: _Traced, tasks: dict[Task, list[Task]]) -> PyTree:
 
 
 def _compute(node: Node, member: Member | None, needs: list[Task], got: list[_Result]) -> _Result:
-    depth = len(member.axes) if member and member.index is None else 0
+    depth = len(member.axes) if member and member.at is None else 0
     if member and needs and needs[0][0] is node:  # one layer of a result for all
-        one = lambda x: x if x is None else x[member.index]
+        one = lambda x: x if x is None else x[member.at]
         return _Result(list(map(one, got[0].arrays)), 0, one(got[0].present))
     if node.operands is None:
         source = node.run

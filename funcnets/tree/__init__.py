@@ -5,7 +5,6 @@ from ._fingerprint import fingerprint
 from ._frozen import (
     Frozen,
     align_marks,
-    choose,
     frozen_layers,
     has_frozen,
     is_frozen,
@@ -14,7 +13,7 @@ from ._frozen import (
     thaw,
     with_frozen_layers,
 )
-from ._index import TAKE, check_index, is_traced, refuse_outside, take, watch_outside
+from ._index import TAKE, check_index, choose, is_traced, refuse_outside, take, watch_outside
 from ._markers import (
     Constant,
     Container,

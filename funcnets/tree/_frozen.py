@@ -31,10 +31,7 @@ class Frozen:
     where: Float[Array, "*layers"] | None = None
 
     def __jax_array__(self) -> Array:
-        if not is_traced(self.value):
-            return self.value
-        still = jax.lax.stop_gradient(self.value)
-        return still if self.where is None else choose(self.where != 0, still, self.value)
+        return self.value
 
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
         return np.asarray(self.value, *args, **kwargs)
@@ -42,12 +39,12 @@ class Frozen:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "value":
             raise AttributeError(name)
-        return getattr(self.__jax_array__(), name)
+        return getattr(self.value, name)
 
 
 def _forward(name: str) -> None:
     def method(self: Frozen, *others: Any) -> Any:
-        return operator.methodcaller(name, *map(_read, others))(self.__jax_array__())
+        return operator.methodcaller(name, *map(_read, others))(self.value)
 
     setattr(Frozen, name, method)
 
@@ -65,11 +62,6 @@ def is_frozen(x: Any) -> bool:
 
 def has_frozen(tree: PyTree) -> bool:
     return any(map(is_frozen, jax.tree.leaves(tree, is_frozen)))
-
-
-def choose(chosen: Any, x: Any, y: Any) -> Array:
-    """`jnp.where` with the condition on the leading axes."""
-    return jnp.where(jax.lax.expand_dims(chosen, range(jnp.ndim(chosen), jnp.ndim(x))), x, y)
 
 
 def map_marks(f: Callable[[Any, tuple[int, ...]], Any], tree: PyTree) -> PyTree:
@@ -97,7 +89,7 @@ def thaw(tree: PyTree) -> PyTree:
     """`tree` with nothing frozen."""
     if not has_frozen(tree):
         return tree
-    return map_marks(lambda x, _: x.value if is_frozen(x) else x, tree)
+    return map_marks(lambda x, _: _read(x), tree)
 
 
 def frozen_layers(leaf: Any, lengths: tuple[int, ...]) -> Any:
@@ -109,7 +101,7 @@ def frozen_layers(leaf: Any, lengths: tuple[int, ...]) -> Any:
 
 def with_frozen_layers(leaf: Any, flags: Any) -> Any:
     """The leaf frozen where `flags` say, in the simplest form."""
-    value = leaf.value if is_frozen(leaf) else leaf
+    value = _read(leaf)
     if is_traced(flags) or (flags.any() and not flags.all()):
         return Frozen(value, jnp.asarray(flags, jnp.float32))
     return Frozen(value) if flags.any() else value
@@ -127,7 +119,7 @@ def align_marks(trees: list[PyTree]) -> list[PyTree]:
         def mark(x: Any, lengths: tuple[int, ...]) -> Any:
             if not next(differs):
                 return x
-            return Frozen(thaw(x), frozen_layers(x, lengths).astype(np.float32))
+            return Frozen(_read(x), frozen_layers(x, lengths).astype(np.float32))
 
         return map_marks(mark, tree)
 
@@ -140,7 +132,7 @@ def plain_type(module: Any) -> type:
 
 
 def _read(x: Any) -> Any:
-    return x.__jax_array__() if is_frozen(x) else x
+    return x.value if is_frozen(x) else x
 
 
 @functools.cache

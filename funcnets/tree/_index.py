@@ -16,6 +16,11 @@ def is_traced(*values: Any) -> bool:
     return any(isinstance(x, Tracer) for x in values)
 
 
+def choose(chosen: Any, x: Any, y: Any) -> Array:
+    """`jnp.where` with the condition on the leading axes."""
+    return jnp.where(jax.lax.expand_dims(chosen, range(jnp.ndim(chosen), jnp.ndim(x))), x, y)
+
+
 def check_index(
     index: Any, size: int, what: str, *, from_end: bool = False
 ) -> Int[ArrayLike, "..."]:

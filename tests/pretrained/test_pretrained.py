@@ -3,13 +3,17 @@
 import json
 import pathlib
 
+import equinox as eqx
 import gpt2
+import gpt2_lora
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pretrained
 import pytest
 import resnet
+
+import funcnets as fn
 
 from . import make_reference as inputs
 
@@ -53,6 +57,16 @@ def test_gpt2_from_a_folder(capsys, monkeypatch):
     assert (
         capsys.readouterr().out == "The best way to learn a language is to learn\n"
     )  # as in the reference
+
+
+def test_lora_teaches_gpt2_a_sentence(language_model, capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.argv", ["gpt2_lora", f"--save={tmp_path / 'tuned'}"])
+    gpt2_lora.main()
+    assert capsys.readouterr().out.endswith(gpt2_lora.TEXT + "\n")
+    tuned = fn.load(tmp_path / "tuned", language_model)
+    moved = lambda part: not eqx.tree_equal(part(tuned), part(language_model))
+    assert moved(lambda m: m.blocks[0].attention.value)
+    assert not moved(lambda m: (m.tokens, m.blocks[0].attention.key, m.blocks[-1].up))
 
 
 def test_resnet_logits():
