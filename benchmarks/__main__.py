@@ -12,6 +12,7 @@ from . import (
     fixed_point,
     layers,
     optimisers,
+    port,
     remat,
     residual,
     roll,
@@ -26,6 +27,7 @@ GROUPS = {
     "fit": residual.fit_rows,
     "bank": bank.rows,
     "optimisers": optimisers.rows,
+    "port": port.rows,
     "sweeps": sweeps.rows,
     "static": static.rows,
     "while": while_loop.rows,
@@ -42,7 +44,7 @@ def show(timing, unit):
     if timing is None:
         return ""
     if unit == "B":
-        return f"{timing.median / 1e6:.3g} MB"
+        return f"{timing.median / 1e6:,.4g} MB"
     scale, unit = (1, "s") if timing.median >= 1 else (1e3, "ms")
     return f"{timing.median * scale:.3g} {unit} ±{timing.spread:.0%}"
 

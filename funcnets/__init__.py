@@ -1,9 +1,22 @@
 """Neural networks that loop, on JAX: equal to the Python loop, compiled once."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from . import nn
 from .containers import Bank, Id, Rolled, bank_id, roll
 from .loops import Anderson, Result, Stack, Static, fixed_point, fold, repeat, scan, while_loop
 from .train import Loss, Trainer, freeze, load, per_layer, save, shard, summary, unfreeze
+
+if TYPE_CHECKING:
+    from . import flax as flax
+
+
+def __getattr__(name: str) -> Any:
+    if name == "flax":  # on demand, since it has dependencies of its own
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "Anderson",

@@ -240,6 +240,15 @@ def test_entries_come_and_go_while_the_rest_keep_their_state():
     assert_close({"core": core, **bank, "c": expected["c"]}, expected, 1e-4)
 
 
+def test_an_entry_of_another_shape_starts_afresh():
+    entry = lambda n: {"w": jnp.ones(n), "b": jnp.ones(())}
+    loss = lambda bank, i: bank[i]["w"].sum() + bank[i]["b"]
+    trainer = fn.Trainer(fn.Bank.of({"a": entry(2), "b": entry(5)}), optax.adam(0.125), loss)
+    trainer = trainer.fit(["a"] * 20, progress=False)
+    trainer = trainer.with_model(trainer.model.remove("a").add({"a": entry(3)}))
+    assert_close(trainer.step("a")[0].model["a"], jax.tree.map(lambda x: x - 0.125, entry(3)))
+
+
 def test_frozen_entries_and_rates_by_entry():
     bank = fn.freeze(fn.Bank.of({n: jnp.ones(()) for n in NAMES}), lambda bank: bank["b"])
     optimiser = fn.per_layer(optax.sgd(1.0), rates=lambda bank: [(bank["c"], 0.25)])

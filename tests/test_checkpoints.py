@@ -142,6 +142,12 @@ def test_a_damaged_file_is_refused_or_still_right(tmp_path_factory, data):
         assert eqx.tree_equal(loaded, tree) and len(path.read_bytes()) == len(whole)
 
 
+def test_a_partial_load_must_find_something(tmp_path):
+    fn.save(tmp_path / "file", {"old": linear(0)})
+    with pytest.raises(ValueError, match="bias: not in the file, which has old"):
+        fn.load(tmp_path / "file", {"new": linear(0)}, partial=True)
+
+
 def test_a_later_format_is_refused(tmp_path):
     safetensors.numpy.save_file({"w": np.ones(1)}, tmp_path / "file", {"funcnets": "2"})
     with pytest.raises(ValueError, match="Upgrade funcnets"):

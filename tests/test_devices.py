@@ -117,7 +117,8 @@ def test_training_on_a_mesh_equals_one_device(how, tmp_path):
     with jax.set_mesh(grid) if how == "data" else contextlib.nullcontext():
         model = distributed.network(KEY) if how == "data" else build(KEY)
         start = distributed.trainer(model, mesh=grid if how == "data" else None)
-        start.fit(distributed.batch, 2, checkpoint=tmp_path / "run", progress=False)
+        for steps in 1, 2:
+            start.fit(distributed.batch, steps, checkpoint=tmp_path / "run", progress=False)
         with compilations() as events:
             end = start.fit(distributed.batch, 5, checkpoint=tmp_path / "run", progress=False)
         stepped, scores = end.step(*distributed.batch(5))[0], end.evaluate([distributed.batch(5)])
@@ -136,13 +137,16 @@ def test_training_on_a_mesh_equals_one_device(how, tmp_path):
 
 
 @on_eight_devices
-def test_a_sharded_build_holds_no_whole_array():
+def test_a_sharded_build_holds_no_whole_array(tmp_path):
     grid = jax.make_mesh((8,), ("f",))
     make = lambda key: fn.Stack(lambda key: fn.nn.Linear(256, 256, key=key), 8, key=key)
     built = jax.jit(lambda key: fn.shard(make(key), grid)).lower(KEY).compile()
     memory = built.memory_analysis()
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 8 * 256 * 256 * 4
-    assert_close(jax.device_get(built(KEY)), make(KEY))
+    fn.save(tmp_path / "file", built(KEY))
+    loaded = fn.load(tmp_path / "file", fn.shard(jax.eval_shape(make, KEY), grid))
+    assert jax.tree.leaves(loaded)[0].addressable_shards[0].data.shape == (8, 32, 256)
+    assert_close(jax.device_get(loaded), make(KEY))
 
 
 @on_eight_devices

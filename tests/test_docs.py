@@ -16,6 +16,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
 )
 def test_page(page, tmp_path):
+    if "import nnx" in page.read_text():
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     script = tmp_path / f"{page.stem}.py"
     script.write_text("\n".join(BLOCK.findall(page.read_text())))
     with jax.numpy_rank_promotion("allow"):

@@ -388,6 +388,28 @@ MISTAKES = {
     "nothing to evaluate": (lambda: trainer(lambda m: 0.0).evaluate([]), ValueError, ["used up"]),
     "freeze a part": (lambda: fn.freeze(stack(), stack()[:2]), TypeError, ["lambda m"]),
     "freeze another model": (lambda: fn.freeze(stack(), lambda _: linear()), ValueError, ["given"]),
+    "freeze some rows": (
+        lambda: fn.freeze(stack(), lambda s: s[0].kernel[:2]),
+        ValueError,
+        ["kernel", "(2, 4) of (4, 4)"],
+    ),
+    "freeze the last rows": (
+        lambda: fn.freeze(linear(), lambda m: m.kernel[2:]),
+        ValueError,
+        ["part of an array"],
+    ),
+    "freeze by a mask": (
+        lambda: fn.freeze(stack(), lambda s: jax.tree.map(lambda x: x.ndim > 1, s)),
+        ValueError,
+        ["a mask"],
+    ),
+    "typo among names": (
+        lambda: fn.Trainer(BANK, optax.sgd(1.0), lambda b, i: b(i, X[:2]).sum()).step(
+            ["rat", "cut"]
+        ),
+        KeyError,
+        ["Did you mean 'cat'"],
+    ),
     "freeze past the end": (lambda: fn.freeze(stack(), lambda s: s[3]), IndexError, ["Index 3"]),
     "all frozen": (
         lambda: fn.Trainer(fn.freeze(stack()), optax.sgd(1.0), lambda m: 0.0),

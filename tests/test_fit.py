@@ -159,15 +159,28 @@ def test_a_checkpoint_of_something_else_is_not_overwritten(tmp_path):
     counter().fit([1.0] * 5, checkpoint=tmp_path / "run", **QUIET)
     with pytest.raises(ValueError, match="past the end"):
         counter().fit([1.0] * 3, checkpoint=tmp_path / "run", **QUIET)
+    with pytest.raises(FileExistsError, match="step 5"):
+        counter().fit([1.0] * 6, **QUIET).fit([1.0], checkpoint=tmp_path / "run", **QUIET)
+    fn.load(tmp_path / "run", counter()).step(1.0)[0].fit([1.0], checkpoint=tmp_path / "run")
     fn.save(tmp_path / "model", jnp.ones(()))
     with pytest.raises(ValueError, match="not a trainer's"):
         counter().fit([1.0], checkpoint=tmp_path / "model", **QUIET)
 
 
+@pytest.mark.parametrize("every", [2, 100])
+def test_a_save_that_fails_loses_no_trainer(every, tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space") as caught:
+        counter().fit([1.0] * 5, checkpoint=tmp_path / "run", checkpoint_every=every, **QUIET)
+    assert caught.value.trainer.model == -min(every, 5) and not [*tmp_path.iterdir()]
+
+
 def test_a_state_whose_dtype_settles():
-    start = fn.Trainer(jnp.ones(2, jnp.bfloat16), optax.scale(jnp.float32(-1)), lambda w, x: w @ x)
     optimiser = optax.chain(optax.scale(jnp.float32(-0.25)), optax.trace(0.5))
-    start = fn.Trainer(start.model, optimiser, lambda w, x: w @ x)
+    start = fn.Trainer(jnp.ones(2, jnp.bfloat16), optimiser, lambda w, x: w @ x)
     assert start.fit([jnp.ones(2)] * 3, **QUIET).model.tolist() == [-0.0625] * 2
 
 

@@ -48,6 +48,9 @@ OTHERS = {
         optax.scale(0.1),
         lambda m: eqx.tree_at(lambda m: m["blocks"][4]["b"], matrices(m), True),
     ),
+    "written out": optax.partition(
+        {0: optax.lamb(0.1), 1: optax.adam(0.01)}, {"blocks": [0, 1, 1, 0, 0, 1], "head": 0}
+    ),
     "by size": optax.stateless(lambda g, _: jax.tree.map(lambda x: x / optax.tree.size(g), g)),
     "noise": optax.chain(optax.add_noise(0.1, 0.5, KEY), optax.sgd(0.1)),
     "flattened": optax.flatten(optax.lamb(0.05)),
@@ -243,7 +246,13 @@ def test_marks_follow_layers_through_edits():
     assert moving(stack) == [True, False, True, True]
     assert moving(stack[1:3]) == [False, True]
     assert moving(stack.at[3].set(stack[1])) == [True, False, True, False]
-    assert moving(jax.jit(lambda i: fn.freeze(stack).at[i].set(layers[0]))(2)) == [0, 0, 1, 0]
+    assert moving(jax.jit(lambda i: fn.freeze(stack).at[i].set(layers[0]))(2)) == [False] * 4
+    assert (
+        moving(jax.tree.map(jnp.zeros_like, stack))
+        == moving(stack.map(lambda x: x))
+        == moving(stack)
+    )
+    assert len(jax.tree.leaves(stack)) == 2
     assert moving(fn.unfreeze(fn.freeze(stack), lambda s: s[::2])) == [True, False, True, False]
     assert fn.summary(fn.nn.add_lora(fn.freeze(stack), 1, key=KEY)).trainable == 4 * 4
 

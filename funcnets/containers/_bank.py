@@ -241,6 +241,12 @@ class Bank(eqx.Module, Generic[Entry]):
         directory = self._directory
         if isinstance(index, str):
             return directory.place(index)
+        if isinstance(index, (list, tuple)) and any(isinstance(x, Id) for x in index):
+            # A Trainer leaves a list of names so if one of them is unknown.
+            self.id([x for x in index if isinstance(x, str)])
+            raise TypeError(
+                "Expected one id for all the names, `bank.id(names)`, not a list of ids."
+            )
         if (
             not isinstance(index, Id)
             and not is_traced(index)

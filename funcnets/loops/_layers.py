@@ -18,13 +18,15 @@ from ..tree import (
     ArrayType,
     Container,
     Fixed,
-    align_marks,
     fingerprint,
     first_difference,
+    has_frozen,
+    marks_of,
     outline,
     show_path,
     thaw,
     unwrap,
+    with_marks,
 )
 
 
@@ -163,7 +165,10 @@ def merge(layers: Sequence[PyTree]) -> PyTree:
     for i, layer in enumerate(layers):
         if kind(layer) != expected:
             check_stackable(layers[0], layer, ("layer 0", f"layer {i}"))
-    return zip_leaves(_merge_slot, align_marks(list(layers)), is_slot)
+    if has_frozen(layers):
+        marks = map(np.stack, zip(*map(marks_of, layers), strict=True))
+        return with_marks(merge(list(map(thaw, layers))), marks)
+    return zip_leaves(_merge_slot, layers, is_slot)
 
 
 def zip_leaves(f: Callable[..., Any], trees: Sequence[PyTree], is_leaf: Any = None) -> PyTree:

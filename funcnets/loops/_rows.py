@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from ..tree import align_marks, is_traced, unwrap
+from ..tree import has_frozen, is_traced, marks_of, pick_marks, thaw, unwrap, with_marks
 from ._layers import PerLayer, Stored, is_slot, reveal, stack_arrays, store_floats, zip_leaves
 from ._stack import Stack, from_stored
 
@@ -29,6 +29,9 @@ def concatenate(stacks: Sequence[Stack[Any]]) -> Stack[Any]:
     """The layers of stacks of one kind, in one."""
     if len(stacks) == 1:
         return stacks[0]
+    if has_frozen(stacks):
+        marks = map(np.concatenate, zip(*map(marks_of, stacks), strict=True))
+        return with_marks(concatenate(list(map(thaw, stacks))), marks)
     lengths = list(map(len, stacks))
 
     def join(*slots: Any) -> Any:
@@ -43,7 +46,7 @@ def concatenate(stacks: Sequence[Stack[Any]]) -> Stack[Any]:
         each = lambda x, n: x.values if isinstance(x, PerLayer) else [unwrap(x)] * n
         return store_floats([value for own in map(each, slots, lengths) for value in own])
 
-    layers = [stack._layers for stack in align_marks(list(stacks))]
+    layers = [stack._layers for stack in stacks]
     return from_stored(zip_leaves(join, layers, is_slot), sum(lengths))
 
 
@@ -63,7 +66,7 @@ def select(stack: Stack[Any], rows: Sequence[int]) -> Stack[Any]:
             return store_floats([x.values[i] for i in rows] or x.values[:1])
         return jax.tree.map(take, x)
 
-    layers = jax.tree.map(pick, stack._checked(), is_leaf=is_slot)
+    layers = jax.tree.map(pick, pick_marks(stack, index)._checked(), is_leaf=is_slot)
     return from_stored(layers, len(rows), stack.remat, stack.unroll)
 
 

@@ -4,23 +4,23 @@ from typing import Any, Generic, TypeVar, overload
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
 
 from ..tree import (
-    Frozen,
     check_index,
     converts,
-    frozen_layers,
     has_frozen,
-    is_frozen,
     is_traced,
-    map_marks,
+    marks_of,
+    pick_marks,
     refuse_outside,
     split,
     take,
     thaw,
     unwrap,
     watch_outside,
+    with_marks,
 )
 from . import _layers
 from ._container import apply_layer, call_layer, step_layer, thread_layer, update_layer
@@ -185,7 +185,7 @@ class Stack(Stored, Generic[Layer]):
                     return _layers.store_floats(x.values[index] or x.values[:1])
                 return jax.tree.map(lambda a: a[index] if eqx.is_array(a) else a, x)
 
-            layers = jax.tree.map(cut, self._checked(), is_leaf=_layers.is_slot)
+            layers = jax.tree.map(cut, pick_marks(self, index)._checked(), is_leaf=_layers.is_slot)
             return from_stored(layers, len(range(self._length)[index]), self.remat, self.unroll)
         arrays, rebuild = take_layers(self, self._position(index), self._name())
         return rebuild(arrays)
@@ -275,10 +275,10 @@ def collect(
 
 def take_layers(stack: Stack[Any], index: Any, what: str) -> tuple[list[Array], Callable[..., Any]]:
     """Like `partition`, for the layers at a checked index or array of indices."""
-    layers = stack._checked()
+    known = not is_traced(index) and jnp.ndim(index) == 0
+    layers = (pick_marks(stack, index) if known else stack)._checked()
     if is_traced(index) and not jax.tree.leaves(layers):
         watch_outside(index, len(stack), what)
-    known = not is_traced(index) and jnp.ndim(index) == 0
     arrays, skeleton = split(
         reveal(layers, (lambda x: x.values[index]) if known else PerLayer.array)
     )
@@ -286,19 +286,14 @@ def take_layers(stack: Stack[Any], index: Any, what: str) -> tuple[list[Array], 
 
 
 def _set_with_marks(stack: Stack[Any], index: Any, layer: Any) -> Stack[Any]:
-    """`stack.at[index].set(layer)`, with that layer frozen as `layer` is."""
-    pairs = zip(*(jax.tree.leaves(x, is_frozen) for x in (stack, _layers.hide(layer))), strict=True)
-
-    def mark(value: Any, lengths: tuple[int, ...]) -> Any:
-        old, new = next(pairs)
-        if all(not is_frozen(x) for x in (old, new)):
-            return value
-        if all(is_frozen(x) and x.where is None for x in (old, new)):
-            return Frozen(value)
-        flags = jnp.asarray(frozen_layers(old, lengths), jnp.float32)
-        return Frozen(value, flags.at[index].set(frozen_layers(new, lengths[1:])))
-
-    return map_marks(mark, thaw(stack)._set(index, thaw(layer)))
+    """`stack.at[index].set(layer)`. Marks are static, so a traced index leaves them as they are."""
+    new = thaw(stack)._set(index, thaw(layer))
+    if is_traced(index):
+        return jax.tree.unflatten(jax.tree.structure(stack), jax.tree.leaves(new))
+    marks = list(map(np.array, marks_of(stack)))
+    for flags, own in zip(marks, marks_of(layer), strict=True):
+        flags[index] = own
+    return with_marks(new, marks)
 
 
 def _stack_outputs(*ys: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -35,6 +36,12 @@ class Batch(NamedTuple):
         is_names = lambda x: isinstance(x, _Names)
         as_id = lambda x: Id(x.codes[..., 0], x.codes[..., 1], x.alike) if is_names(x) else x
         return jax.tree.map(as_id, _split(self.parts)[1].fill(data), is_leaf=is_names)
+
+    def size(self) -> int:
+        """The length of the largest array or list of names, or without one, 1."""
+        leaves = jax.tree.leaves(self.parts, lambda x: isinstance(x, _Names))
+        shapes = (x.codes.shape[:-1] if isinstance(x, _Names) else np.shape(x) for x in leaves)
+        return max(filter(None, shapes), key=math.prod, default=(1,))[0]
 
     def with_data(self, data: Sequence[Any]) -> "Batch":
         return Batch(data, self.parts, (self.kind, *map(_type, data)))

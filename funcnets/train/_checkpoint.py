@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 
 from . import _orbax, _safetensors
 from ._names import Saved, named_leaves
-from ._tensors import Filler, Stored, contents_for, encode, listed
+from ._tensors import Contents, Filler, Stored, contents_for, encode, listed
 
 Tree = TypeVar("Tree")
 
@@ -32,9 +32,9 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
             f"There is nothing to save in this {type(tree).__name__}: it has no array."
         )
     path.parent.mkdir(parents=True, exist_ok=True)
-    (_orbax if jax.process_count() > 1 else _format(path)).write(
-        path, stored, isinstance(tree, Saved)
-    )
+    writer = _orbax if jax.process_count() > 1 else _format(path)
+    writer.write(path, stored, isinstance(tree, Saved))
+    _note_file(tree, path)
 
 
 def load(path: str | os.PathLike[str], like: Tree, *, partial: bool = False) -> Tree:
@@ -60,26 +60,60 @@ def load(path: str | os.PathLike[str], like: Tree, *, partial: bool = False) -> 
         if problems := filler.problems(root, partial):
             fix = "Build `like` as what was saved, or to load what they share, pass `partial=True`."
             raise ValueError(f"{path} does not fit `like`. {fix}{listed(problems)}")
+    _note_file(tree, path)
     return tree
 
 
-def saved_steps(path: str | os.PathLike[str]) -> int:
-    """The step that a trainer's checkpoint is at, or -1 if there is none yet."""
+def resume(path: str | os.PathLike[str], trainer: Any) -> Any:
+    """The trainer at `path` if that is ahead, or else this one, once it is sure to be savable."""
     path = _path(path, "checkpoint=")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise PermissionError(f"No checkpoint can be written to {path.parent}.")
     if not path.exists() or (path.is_dir() and _orbax.is_unused(path)):
-        return -1
+        return trainer
     with _format(path).read(path, lambda _: []) as contents:
         if not contents.is_trainer or "steps" not in contents.tensors:
             raise ValueError(f"{path} is not a trainer's checkpoint. Use another path, to keep it.")
-        return int(contents.tensors["steps"].array)
+        steps = int(contents.tensors["steps"].array)
+    if steps > trainer.steps:
+        return load(path, trainer)
+    if steps and path not in trainer._files():
+        raise FileExistsError(
+            f"{path} holds step {steps} of a run that this trainer, at step {trainer.steps}, was "
+            "not saved as or loaded from. Use another path, or delete that one."
+        )
+    return trainer
 
 
 def carry_over(old: Saved, fresh: Saved) -> Any:
     """`fresh` with all of `old` that has the same name and shape, but for the model."""
+    shapes = lambda t: {
+        n: x.tensor.array.shape[x.depth :] for x in _stored(t._state().model) for n in x.names
+    }
+    before, after = shapes(old), shapes(fresh)
+    reshaped = [f".{name}." for name in before if after.get(name, before[name]) != before[name]]
     without_model = lambda trainer: trainer._with_state(trainer._state()._replace(model=None))
-    old, like = without_model(old), without_model(fresh)
-    state = Filler(contents_for(_stored(old), _stored(like), True)).fill(like, ())._state()
+    stored, like = _stored(without_model(old)), without_model(fresh)
+    # An entry that has changed its shape is a new one, whose count must not go on from the old.
+    counts = (n for x in stored for n in x.names if reshaped and n.startswith("entries."))
+    entries = {
+        n.removeprefix("entries").rpartition("counts.")[0].replace(".inner.", ".") for n in counts
+    }
+    new = [entry for entry in entries if any(name.startswith(entry) for name in reshaped)]
+    tensors, whole, _ = contents_for(stored, [] if new else _stored(like), True)
+    tensors = {
+        n: x
+        for n, x in tensors.items()
+        if not any(e in n.replace(".inner.", ".") + "." for e in new)
+    }
+    state = Filler(Contents(tensors, whole, True)).fill(like, ())._state()
     return fresh._with_state(state._replace(model=fresh._state().model))
+
+
+def _note_file(tree: PyTree, path: pathlib.Path) -> None:
+    if isinstance(tree, Saved):
+        tree._files().add(path)
 
 
 def _format(path: pathlib.Path) -> Any:

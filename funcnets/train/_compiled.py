@@ -54,6 +54,7 @@ class Setup:
         self.method, self.mesh, self.donate, self.explain = method, mesh, donate, explain
         self.shardings = [_mesh.sharding_on(mesh, x) for x in arrays] if mesh else None
         self.batches = Batches(banks_in(state.model))
+        self.files: set[Any] = set()
         self._compiled: dict[Hashable, Compiled] = {}
         self._types: dict[Hashable, int] = {}
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -14,11 +15,10 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..containers import Id
 from ..loops import check_count, is_staging
 from ..tree import is_traced, outline
 from ._batch import Batch
-from ._checkpoint import load, save, saved_steps
+from ._checkpoint import resume, save
 from ._compiled import Compiled, Mode
 from ._mesh import put
 
@@ -59,9 +59,14 @@ def fit(trainer: Any, batches: Any, steps: int | None, options: Options) -> Any:
     elif not isinstance(batches, Iterable) and options.callback is None:
         raise TypeError("Batches that come from a function never end. Pass `steps=`.")
     first = trainer.steps
-    trainer = _resumed(trainer, options.checkpoint)
+    if options.checkpoint is not None:
+        trainer = resume(options.checkpoint, trainer)
     skipped = trainer.steps - first
     source = _batches(batches, first, skipped, steps, options.checkpoint)
+    if skipped and jax.process_index() == 0:
+        tqdm.write(
+            f"funcnets: resuming from step {trainer.steps} of {options.checkpoint}", sys.stderr
+        )
     known = [
         n for n in (steps, len(batches) if isinstance(batches, Sized) else None) if n is not None
     ]
@@ -70,23 +75,20 @@ def fit(trainer: Any, batches: Any, steps: int | None, options: Options) -> Any:
         run = _Run(trainer, options, bar)
         try:
             run.through(source)
+            run.save()
         except BaseException as error:
             error.trainer = run.result()  # pyright: ignore[reportAttributeAccessIssue]
             error.add_note(
                 f"`fit` stopped after {run.steps} steps. The last good trainer is this error's "
                 "`trainer` attribute; at a prompt, `sys.last_value.trainer`."
             )
-            if jax.process_count() == 1:  # the other processes may not have stopped
-                run.save()
+            try:
+                if jax.process_count() == 1:  # the other processes may not have stopped
+                    run.save()
+            except (Exception, KeyboardInterrupt) as failure:
+                error.add_note(f"It could not be saved: {failure!r}")
             raise
-    run.save()
     return run.result(last=True)
-
-
-def _resumed(trainer: Any, path: Any) -> Any:
-    if path is None or saved_steps(path) <= trainer.steps:
-        return trainer
-    return load(path, trainer)
 
 
 def _batches(batches: Any, first: int, skipped: int, steps: int | None, path: Any) -> Iterator[Any]:
@@ -275,8 +277,7 @@ def evaluate(trainer: Any, batches: Iterable[Any], mode: Mode) -> dict[str, floa
         steps = lambda j, i=i: put(np.int32(i), trainer._arrays[0].sharding)  # batch i gets key i
         read = [trainer._arrays[j] if j else steps(j) for j in compiled.read]
         metrics = compiled.metrics.fill(map(np.asarray, compiled.call([], read, batch.data)[1]))
-        leaves = jax.tree.leaves(batch.fill(batch.data), lambda x: isinstance(x, Id))
-        weight = next((len(x) for x in leaves if getattr(x, "shape", ())), 1)
+        weight = batch.size()
         for name, x in _scalars(metrics, 0).items():
             total, count = totals.get(name, (0, 0))
             totals[name] = total + weight * x.item(), count + weight

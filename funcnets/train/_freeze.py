@@ -1,13 +1,15 @@
 """Choosing parts of a model: to freeze them, or to give them their own learning rates."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import PyTree
 
 from ..tree import (
     Constant,
@@ -16,12 +18,14 @@ from ..tree import (
     is_frozen,
     map_marks,
     outline,
+    show_path,
     thaw,
     with_frozen_layers,
 )
 from ._levels import Path, by_path, survey
 
 Model = TypeVar("Model")
+_EXPECTED = "Expected whole parts of the given model, as from `lambda m: m.blocks[:6]`"
 
 
 def freeze(model: Model, where: Callable[[Model], Any] | None = None) -> Model:
@@ -88,19 +92,43 @@ def factors(
         own = numbers[path].astype(np.uint32)
         return own.reshape(own.shape + (1,) * (x.ndim - own.ndim))
 
-    product = np.ones(total)
+    # Its arrays have no extent, so part of one would pass for all. Their true shapes tell.
+    shapes: list[list[Any]] = []
+    note = lambda part: [jnp.shape(x) for x in jax.tree.leaves(part) if eqx.is_array(x)]
+    eqx.filter_eval_shape(lambda model: shapes.extend(note(p) for p, _ in pairs(model)), model)
+    leaves, starts = by_path(model), np.cumsum([0, *(own.size for own in numbers.values())])
+    product, paths, others, found = np.ones(total), list(numbers), [], False
     with jax.ensure_compile_time_eval():
-        for part, factor in pairs(jax.tree.map_with_path(label, model)):
-            arrays = [x for x in jax.tree.leaves(part) if eqx.is_array(x)]
-            labels = [np.ravel(np.asarray(x)) for x in arrays if x.dtype == np.uint32]
-            if (arrays and not labels) or part is None or isinstance(part, (bool, str)):
+        labelled = pairs(jax.tree.map_with_path(label, model))
+        for (part, factor), true in itertools.zip_longest(labelled, shapes, fillvalue=(None, 1)):
+            arrays = [np.asarray(x) for x in jax.tree.leaves(part) if eqx.is_array(x)]
+            if part is None or len(arrays) != len(true):
                 raise ValueError(
-                    "Expected parts of the model that the function is given, as in "
-                    f"`lambda m: m.blocks[:6]`, but got {outline(part)!r:.200}."
+                    f"{_EXPECTED}, chosen by name or position, but got {outline(part)!r:.200}."
                 )
-            if labels:
-                product[np.concatenate(labels)] *= float(factor)
+            others += jax.tree.leaves(part)
+            for labels, shape in zip(arrays, true, strict=True):
+                if labels.dtype != np.uint32:
+                    continue
+                if labels.size:
+                    path = paths[np.searchsorted(starts, labels.flat[0], "right") - 1]
+                    _check_whole(path, shape, leaves[path].shape[numbers[path].ndim :])
+                elif 0 not in shape:
+                    raise ValueError(f"{_EXPECTED}, but got part of an array, of shape {shape}.")
+                product[labels.ravel()], found = product[labels.ravel()] * float(factor), True
+    if not found and any(eqx.is_array(x) or isinstance(x, (bool, str)) for x in others):
+        raise ValueError(
+            f"{_EXPECTED}, but got a mask, names or other arrays: {outline(others)!r:.200}."
+        )
     return {path: product[own] for path, own in numbers.items()}
+
+
+def _check_whole(path: Path, shape: tuple[int, ...], whole: tuple[int, ...]) -> None:
+    if shape[max(0, len(shape) - len(whole)) :] != whole:
+        raise ValueError(
+            f"{_EXPECTED}, but got part of {show_path('model', path)}: shape {shape} of {whole}. "
+            "To treat the rows of an array unalike, hold them as two arrays."
+        )
 
 
 class Parts(NamedTuple):
@@ -124,7 +152,10 @@ class Parts(NamedTuple):
         """Whether all layers of a leaf are."""
         return is_frozen(mark := self.marks[path]) and mark.where is None
 
-    def unfrozen(self) -> dict[Path, Bool[Array, "*layers"]]:
+    def unfrozen(self) -> dict[Path, np.ndarray]:
         """For the leaves of which only some layers are frozen, the other layers."""
-        some = lambda mark: is_frozen(mark) and mark.where is not None
-        return {path: mark.where == 0 for path, mark in self.marks.items() if some(mark)}
+        some = {p: x for p, x in self.marks.items() if is_frozen(x) and x.where is not None}
+        levels = survey(self.plain)[0] if some else {}
+        return {
+            p: ~frozen_layers(x, tuple(level.size for level in levels[p])) for p, x in some.items()
+        }

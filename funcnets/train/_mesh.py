@@ -37,7 +37,7 @@ def shard(tree: Tree, mesh: Mesh, axis: str | Sequence[str] | None = None) -> Tr
     ways, levels = math.prod(mesh.shape[name] for name in names), survey(tree)[0]
 
     def split(path: Path, x: Any) -> Any:
-        if not eqx.is_array(x):
+        if not (eqx.is_array(x) or isinstance(x, jax.ShapeDtypeStruct)):
             return x
         even = [i for i in range(len(levels[path]), x.ndim) if x.shape[i] % ways == 0]
         longest = max(even, key=lambda i: x.shape[i], default=None)
@@ -85,6 +85,8 @@ def place_batch(x: Any, mesh: Mesh) -> Any:
 
 
 def put(x: Any, sharding: Any) -> Array:
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return x.update(sharding=sharding)  # pyright: ignore[reportReturnType]
     if is_traced(x):
         return jax.lax.with_sharding_constraint(x, sharding)
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):  # JAX spreads no key over processes

@@ -37,6 +37,10 @@ class Saved(abc.ABC):
     @abc.abstractmethod
     def _with_state(self, state: State) -> Any: ...
 
+    @abc.abstractmethod
+    def _files(self) -> set[Any]:
+        """The paths that its run has been saved to or loaded from."""
+
 
 def map_named(f: Callable[[Named], Any], tree: PyTree, root: Parts = ()) -> PyTree:
     """Replaces each leaf, `Fixed` and `PerLayer`. What is frozen stays so, and keeps its name."""

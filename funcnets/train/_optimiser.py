@@ -16,7 +16,7 @@ from ..tree import choose, is_frozen
 from ._freeze import Parts, factors
 from ._levels import Level, Path, by_path, survey
 from ._vectorise import Counts, Partly, over_layers
-from ._view import Axis, Layers, axis_by_size, is_layers, restack, unstack
+from ._view import Axis, Layers, View, as_shown, axis_by_size, is_layers, restack, unstack
 
 Rates = Callable[[Any], Iterable[tuple[Any, float]]]
 
@@ -48,11 +48,6 @@ def per_layer(
     def update(gradients: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         own, parts = Parts.of(gradients), Parts.of(gradients if params is None else params)
         present = parts.unfrozen()
-        if present and params is None:
-            raise TypeError(
-                "Only the model knows which of its layers are frozen. Pass it too: "
-                "`optimiser.update(gradients, state, model)`."
-            )
 
         def on_parameters(f: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(f)
@@ -112,7 +107,7 @@ def _scale_lists(updates: PyTree, rates: Rates) -> PyTree:
 
 
 def start(optimiser: optax.GradientTransformation, parameters: PyTree) -> optax.OptState:
-    return over_layers(lambda _, parameters: optimiser.init(parameters), [parameters])
+    return over_layers(lambda view, shown: optimiser.init(as_shown(view, shown)), [parameters])
 
 
 def step(
@@ -121,7 +116,7 @@ def step(
     state: optax.OptState,
     parameters: PyTree,
     extra: Mapping[str, Any],
-    present: Mapping[Path, Array],
+    present: Mapping[Path, Any],
     axis_of: Callable[[Level], Axis] = axis_by_size,
     counts: Counts = lambda _: None,
 ) -> tuple[dict[Path, Array], optax.OptState]:
@@ -140,21 +135,24 @@ def step(
     def put_back(path: Path, x: Array, old: Array) -> Array:
         return choose(present[path], x, old) if path in present else x
 
-    def update(leafwise: bool, gradients: Any, state: Any, shown: Any, extra: Any) -> Any:
+    def update(view: View, gradients: Any, state: Any, shown: Any, extra: Any) -> Any:
         def on_lists(f: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(f)
             def call(lists: PyTree, *args: Any, **kwargs: Any) -> Any:
-                new = by_path(restack(lists, join))
+                new = by_path(restack(shaped(jax.tree.leaves(lists)), join))
                 whole = lambda path, old: put_back(path, new.get(path, old), old)
                 out = f(jax.tree.map_with_path(whole, parameters), *args, **kwargs)
                 if not eqx.is_array(out):  # a gradient
                     out = jax.tree.map_with_path(lambda p, x: put_back(p, x, 0 * x), out)
-                return unstack(out, lambda x, _, index: x[index], axis_of, leafwise=leafwise)
+                return as_shown(view, unstack(out, lambda x, _, at: x[at], axis_of, view=view))
 
             return call
 
         calls = {name: on_lists(f) for name, f in functions.items()}
-        return optimiser.update(gradients, state, shown, **extra, **calls)
+        shaped = jax.tree.structure(gradients).unflatten
+        args, extra = as_shown(view, ((gradients, state, shown), extra))
+        updates, state = optimiser.update(*args, **extra, **calls)
+        return shaped(jax.tree.leaves(updates)) if view == "plain lists" else updates, state
 
     if "grad" in extra:
         extra["grad"] = hidden(extra["grad"])

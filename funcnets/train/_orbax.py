@@ -13,7 +13,7 @@ from ._tensors import VERSION, Contents, Stored, Tensor, check_version, contents
 
 
 def write(path: pathlib.Path, stored: list[Stored], is_trainer: bool) -> None:
-    ocp = _orbax()
+    ocp = import_orbax()
     if path.is_file() or (path.is_dir() and not is_unused(path) and not _steps(path)):
         raise FileExistsError(f"{path} is there, and is no folder of a checkpoint. Use a new path.")
     # Orbax takes no array that is empty, or that only one of the processes has.
@@ -38,7 +38,7 @@ def read(path: pathlib.Path, wanted: Callable[[bool], list[Stored]]) -> Iterator
         raise FileNotFoundError(
             f"The folder {path} holds no checkpoint. Give the path of the file."
         )
-    ocp, folder = _orbax(), path / str(max(_steps(path)))
+    ocp, folder = import_orbax(), path / str(max(_steps(path)))
     with damaged(path):
         index = ocp.Checkpointer(ocp.JsonCheckpointHandler()).restore(folder / "index")
         version, is_trainer = index["funcnets"], index["content"] == "trainer"
@@ -75,7 +75,7 @@ def _steps(path: pathlib.Path) -> list[int]:
     return [int(e.name) for e in path.iterdir() if e.name.isdecimal() and (e / "index").is_dir()]
 
 
-def _orbax() -> Any:
+def import_orbax() -> Any:
     try:
         import orbax.checkpoint
     except ImportError as error:

@@ -124,6 +124,7 @@ class Filler:
         self.read: set[str] = set()
         self.missing: list[str] = []
         self.unlike: list[str] = []
+        self.unfilled: list[str] = []  # of which `like` has only the shape
 
     def fill(self, like: PyTree, root: tuple[str, ...]) -> PyTree:
         def leaf(named: Named) -> Any:
@@ -134,9 +135,15 @@ class Filler:
         return map_named(leaf, like, root)
 
     def problems(self, root: tuple[str, ...], partial: bool) -> list[str]:
+        partial = partial and len(self.missing) < len(self.read)  # with no match, it is a mistake
         inside = (name for name in self.tensors if not root or name.partition(".")[0] == root[0])
         unused = [] if partial else [name for name in inside if name not in self.read]
         lines = list(self.unlike)
+        lines += [
+            f"{name}: not in the file, and `like` has only its shape"
+            for name in self.unfilled
+            if partial
+        ]
         for i, name in enumerate(() if partial else self.missing):
             near = difflib.get_close_matches(name, unused[:2000], n=1) if i < 20 else []
             lines.append(f"{name}: not in the file" + "".join(f", which has {n}" for n in near))
@@ -154,25 +161,35 @@ class Filler:
         if whole := self.whole.get(tuple(names)):
             return whole.array
         layer = jax.ShapeDtypeStruct(shape[len(lengths) :], expected.array.dtype)
-        rows: list[Any] = []
-        for name in names:
+        rows: Any = None
+        absent = []
+        for i, name in enumerate(names):
             found = self.tensors.get(name)
+            if found is not None and fits(found):
+                if rows is None:
+                    text = found.kind == "str"  # whose length may differ
+                    rows = (
+                        [None] * len(names)
+                        if text
+                        else _empty((len(names), *layer.shape), found.array.dtype)
+                    )
+                rows[i] = found.array
+                continue
+            absent.append(i)
             if found is None:
                 self.missing.append(name)
-            elif not fits(found):
+            else:
                 self.unlike.append(
                     f"{name}: {found} in the file, but {Tensor(layer, expected.kind)} in `like`"
                 )
-            rows.append(found.array if found and fits(found) else None)
-        absent = [row is None for row in rows]
-        if all(absent) or (any(absent) and isinstance(expected.array, jax.ShapeDtypeStruct)):
+        if absent and isinstance(expected.array, jax.ShapeDtypeStruct):
+            self.unfilled += [names[i] for i in absent]
             return None
-        if any(absent):
-            own = (tensor.array for _, tensor in by_name(Stored(names, len(lengths), expected)))
-            rows = [old if row is None else row for old, row in zip(own, rows, strict=True)]
-        if expected.kind == "str":
-            return rows
-        return (np.stack(rows) if lengths else rows[0]).reshape(shape)
+        if absent and rows is not None:
+            own = list(by_name(Stored(names, len(lengths), expected)))
+            for i in absent:
+                rows[i] = own[i][1].array
+        return rows.reshape(shape) if isinstance(rows, np.ndarray) else rows
 
     def _decode(self, found: Any, named: Named) -> Any:
         like = named.leaf
@@ -193,6 +210,13 @@ class Filler:
                 f"{named.names[0]}: differs by layer in the file, but a stack shares it"
             )
         return store_floats(values[:n])
+
+
+def _empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Aligned, so that JAX on a CPU adopts the memory and makes no copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 
 
 def _as_array(found: Any, like: Any) -> Any:

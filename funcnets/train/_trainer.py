@@ -11,13 +11,8 @@ from jaxtyping import Array, PRNGKeyArray
 
 from ..loops import check_key, initialise
 from ..tree import (
-    frozen_layers,
-    has_frozen,
-    is_frozen,
-    map_marks,
     outline,
     split,
-    with_frozen_layers,
 )
 from . import _fit, _mesh
 from ._batch import Batch
@@ -144,7 +139,7 @@ class Trainer(Saved, Generic[Model]):
     def evaluate(self, batches: Iterable[Any], *, inference: bool = True) -> dict[str, float]:
         """The mean of the loss and of each scalar metric, with the model in inference mode.
 
-        A batch weighs as much as its first array is long.
+        A batch weighs as much as its largest array is long.
 
         >>> trainer = fn.Trainer(jnp.array(2.0), optax.sgd(0.1), lambda w, x: (w * x).mean())
         >>> trainer.evaluate([jnp.ones(3), jnp.zeros(1)])
@@ -179,6 +174,9 @@ class Trainer(Saved, Generic[Model]):
         self._private = _NONE
         return self._setup.state.fill(self._arrays)
 
+    def _files(self) -> set[Any]:
+        return self._setup.files
+
     def _shared(self) -> "Trainer[Any]":
         """An equal trainer. Neither will overwrite the arrays that they share."""
         self._private = _NONE
@@ -187,6 +185,7 @@ class Trainer(Saved, Generic[Model]):
     def _with_state(self, state: State) -> "Trainer[Any]":
         old = self._setup
         setup = Setup(old.method, state, old.mesh, old.donate, old.explain)
+        setup.files = set(old.files)
         return object.__new__(Trainer)._become(setup, split(state)[0])
 
     def _compiled(self, mode: Mode, batch: Batch) -> Compiled:
@@ -243,9 +242,6 @@ def _start(method: Method, model: Any, key: Any, mesh: Mesh | None) -> State:
             x = jax.device_put(np.array(x))  # a copy, since NumPy arrays can be changed in place
         return _mesh.put(x, _mesh.sharding_on(mesh, x)) if mesh and eqx.is_array(x) else x
 
-    if has_frozen(model):  # slicing a stack can leave a mark for all or none of its layers
-        simplest = lambda x, lengths: with_frozen_layers(x, frozen_layers(x, lengths))
-        model = map_marks(lambda x, lengths: simplest(x, lengths) if is_frozen(x) else x, model)
     with _mesh.within(mesh):
         steps, key, model = jax.tree.map(own, (np.int32(0), key, model))
         parameters = Parts.of(model).parameters

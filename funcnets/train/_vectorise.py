@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import equinox as eqx
 import jax
@@ -20,7 +20,7 @@ from ..loops import as_array, stack_arrays, trace
 from ..tree import Skeleton, choose, fingerprint, split
 from ._graph import Graph, Member, Node, Reducer, Value
 from ._levels import Level, Path
-from ._view import Axes, Axis, Layers, axis_by_size, restack, unstack
+from ._view import Axes, Axis, Layers, View, axis_by_size, restack, unstack
 
 _SAMPLES = 2, 3
 Task = tuple[Node, Member | None]  # a node, and whom to compute it for
@@ -65,20 +65,21 @@ def over_layers(
     axis_of: Callable[[Level], Axis] = axis_by_size,
     counts: Counts = lambda _: None,
 ) -> PyTree:
-    """`f(leafwise, *args)` with lists for Stacks, in the arguments and the result.
+    """`f(view, *args)` with lists for Stacks, in the arguments and the result.
 
     For a leaf of the result that is a Count, `counts(path)` gives the groups that have their own.
     """
-    try:
-        return _over_layers(f, args, axis_of, counts, False)
-    except Exception as error:
-        try:  # a mask that is shaped like the model does not fit the lists
-            return _over_layers(f, args, axis_of, counts, True)
-        except Exception as other:
-            raise (error if type(other) is type(error) else other) from None
+    errors = []
+    for view in get_args(View):
+        try:
+            return _over_layers(f, args, axis_of, counts, view)
+        except Exception as error:
+            errors.append(error)
+    # A mask that does not fit a view is a ValueError. Any other error tells more.
+    raise next((error for error in errors if not isinstance(error, ValueError)), errors[0])
 
 
-def _over_layers(f: Any, args: Any, axis_of: Any, counts: Any, leafwise: bool) -> PyTree:
+def _over_layers(f: Any, args: Any, axis_of: Any, counts: Any, view: View) -> PyTree:
     nodes: dict[Hashable, Node] = {}
     long: set[Axis] = set()
 
@@ -88,9 +89,9 @@ def _over_layers(f: Any, args: Any, axis_of: Any, counts: Any, leafwise: bool) -
                 long.add(axis)
                 return n
 
-        view = lambda tree, leaf: unstack(tree, leaf, axis_of, sample, leafwise)
+        show = lambda tree, leaf: unstack(tree, leaf, axis_of, sample, view)
         graph = Graph(nodes, lambda axis: sample(axis) or axis.size)
-        return _trace(functools.partial(f, leafwise), args, view, graph, counts)
+        return _trace(functools.partial(f, view), args, show, graph, counts)
 
     for chosen in (lambda _: True), (lambda axis: axis.in_bank):
         long.clear()
@@ -107,7 +108,7 @@ def _over_layers(f: Any, args: Any, axis_of: Any, counts: Any, leafwise: bool) -
     return _run(small, tasks)
 
 
-def _trace(f: Callable[..., PyTree], args: Any, view: Any, graph: Graph, counts: Any) -> _Traced:
+def _trace(f: Callable[..., PyTree], args: Any, show: Any, graph: Graph, counts: Any) -> _Traced:
     inputs: list[Value] = []
     in_types = []
 
@@ -120,7 +121,7 @@ def _trace(f: Callable[..., PyTree], args: Any, view: Any, graph: Graph, counts:
         in_types.append(_layer_type(jax.typeof(array), len(axes)))
         return _Input(len(inputs) - 1)
 
-    shown = [view(arg, leaf) for arg in args]
+    shown = [show(arg, leaf) for arg in args]
 
     def flat(arrays: list[Array]) -> tuple[list[Array], Skeleton]:
         fill = lambda x: arrays[x.number] if isinstance(x, _Input) else x

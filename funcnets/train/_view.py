@@ -3,7 +3,7 @@
 import itertools
 import traceback
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import jax
 from jax.tree_util import DictKey, SequenceKey
@@ -23,6 +23,11 @@ class Axis(NamedTuple):
 
 
 Axes = tuple[Axis, ...]
+
+# A mask must be a prefix of the tree. "lists" suits one that is mapped from the tree. In "by leaf"
+# the Stacks stay and each array in them becomes Layers, which suits a mask shaped like the model.
+# "plain lists" suits one that is written out, but leaves the optimiser's state unstacked.
+View = Literal["lists", "by leaf", "plain lists"]
 
 
 def axis_by_size(level: Level) -> Axis:
@@ -116,12 +121,11 @@ def unstack(
     leaf: Callable[[Any, Axes, tuple[int, ...]], Any],
     axis_of: Callable[[Level], Axis],
     sample: Callable[[Axis], int | None] = lambda _: None,
-    leafwise: bool = False,
+    view: View = "lists",
 ) -> PyTree:
     """`tree` with Layers for Stacks, and `leaf(array, its axes, one index on each)` for leaves.
 
-    `sample` tells how many layers of an axis to show, if not all. With `leafwise` the Stacks stay,
-    and each array in them becomes Layers, so that a mask shaped like the model is a prefix.
+    `sample` tells how many layers of an axis to show, if not all.
     """
 
     def count(axis: Axis) -> range:
@@ -152,7 +156,18 @@ def unstack(
 
         return rebuild(tree, on_leaf, on_stack, path)
 
-    return by_leaf(tree, (), ()) if leafwise else as_lists(tree, (), (), ())
+    return by_leaf(tree, (), ()) if view == "by leaf" else as_lists(tree, (), (), ())
+
+
+def as_shown(view: View, tree: PyTree) -> PyTree:
+    def plain(node: Any) -> Any:
+        if not is_layers(node):
+            return node
+        if node.shell.axis.in_bank:
+            return Layers(as_shown(view, node.items), node.shell)
+        return as_shown(view, node.whole())
+
+    return jax.tree.map(plain, tree, is_leaf=is_layers) if view == "plain lists" else tree
 
 
 def restack(

@@ -4,14 +4,16 @@ from ._diff import ArrayType, Difference, first_difference, outline, show_path
 from ._fingerprint import fingerprint
 from ._frozen import (
     Frozen,
-    align_marks,
     frozen_layers,
     has_frozen,
     is_frozen,
     map_marks,
+    marks_of,
+    pick_marks,
     plain_type,
     thaw,
     with_frozen_layers,
+    with_marks,
 )
 from ._index import TAKE, check_index, choose, is_traced, refuse_outside, take, watch_outside
 from ._markers import (
@@ -36,7 +38,6 @@ __all__ = [
     "Frozen",
     "Skeleton",
     "Statistics",
-    "align_marks",
     "check_index",
     "choose",
     "converts",
@@ -49,7 +50,9 @@ __all__ = [
     "is_statistics",
     "is_traced",
     "map_marks",
+    "marks_of",
     "outline",
+    "pick_marks",
     "plain_type",
     "refuse_outside",
     "show_path",
@@ -59,4 +62,5 @@ __all__ = [
     "unwrap",
     "watch_outside",
     "with_frozen_layers",
+    "with_marks",
 ]

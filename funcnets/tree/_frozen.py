@@ -8,17 +8,26 @@ module's own code still sees an array.
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, PyTree
 
-from ._index import is_traced
 from ._markers import Container
+
+
+@dataclasses.dataclass(frozen=True)
+class Flags:
+    """Which layers are frozen, along the innermost stacks. Static, so that no map can alter it."""
+
+    shape: tuple[int, ...]
+    bits: bytes
+
+    def array(self) -> np.ndarray:
+        return np.frombuffer(self.bits, bool).reshape(self.shape)
 
 
 @jax.tree_util.register_dataclass
@@ -27,8 +36,7 @@ class Frozen:
     """Where no module holds it, as in a dict, it stands in for its array in `jax.numpy`."""
 
     value: Array
-    # In a stack, nonzero for the layers that are frozen; None for all. Floats, for `jax.grad`.
-    where: Float[Array, "*layers"] | None = None
+    where: Flags | None = dataclasses.field(default=None, metadata={"static": True})  # None: all
 
     def __jax_array__(self) -> Array:
         return self.value
@@ -92,38 +100,50 @@ def thaw(tree: PyTree) -> PyTree:
     return map_marks(lambda x, _: _read(x), tree)
 
 
-def frozen_layers(leaf: Any, lengths: tuple[int, ...]) -> Any:
+def frozen_layers(leaf: Any, lengths: tuple[int, ...]) -> np.ndarray:
     """One flag for each layer of a leaf: whether it is frozen."""
-    if is_frozen(leaf) and leaf.where is not None:
-        return (leaf.where if is_traced(leaf.where) else np.asarray(leaf.where)) != 0
-    return np.full(lengths, is_frozen(leaf))
+    if not is_frozen(leaf) or leaf.where is None:
+        return np.full(lengths, is_frozen(leaf))
+    flags = leaf.where.array()
+    if flags.shape != lengths[max(0, len(lengths) - flags.ndim) :]:
+        raise ValueError(
+            "This layer was taken from a partly frozen stack or bank by a traced index, so it is "
+            "not known whether it is frozen. Apply `fn.unfreeze` to it, then freeze what should be."
+        )
+    return np.broadcast_to(flags, lengths)
 
 
 def with_frozen_layers(leaf: Any, flags: Any) -> Any:
     """The leaf frozen where `flags` say, in the simplest form."""
-    value = _read(leaf)
-    if is_traced(flags) or (flags.any() and not flags.all()):
-        return Frozen(value, jnp.asarray(flags, jnp.float32))
-    return Frozen(value) if flags.any() else value
+    if not flags.any():
+        return _read(leaf)
+    return Frozen(_read(leaf), None if flags.all() else Flags(flags.shape, flags.tobytes()))
 
 
-def align_marks(trees: list[PyTree]) -> list[PyTree]:
-    """Trees that differ only in what is frozen, in one structure, so that they can stack."""
-    rows = [jax.tree.leaves(tree, is_frozen) for tree in trees]
-    form = lambda x: is_frozen(x) and (x.where is None, True)
-    differ = [len(set(map(form, column))) > 1 for column in zip(*rows, strict=True)]
+def marks_of(tree: PyTree) -> list[np.ndarray]:
+    """`frozen_layers` of each array."""
+    found = []
+    note = lambda x, lengths: found.extend([frozen_layers(x, lengths)] * eqx.is_array(_read(x)))
+    map_marks(lambda x, lengths: note(x, lengths) or x, tree)
+    return found
 
-    def align(tree: PyTree) -> PyTree:
-        differs = iter(differ)
 
-        def mark(x: Any, lengths: tuple[int, ...]) -> Any:
-            if not next(differs):
-                return x
-            return Frozen(_read(x), frozen_layers(x, lengths).astype(np.float32))
+def with_marks(tree: PyTree, marks: Iterable[np.ndarray]) -> PyTree:
+    marks = iter(marks)
+    mark = lambda x, _: with_frozen_layers(x, next(marks)) if eqx.is_array(_read(x)) else x
+    return map_marks(mark, tree)
 
-        return map_marks(mark, tree)
 
-    return list(map(align, trees)) if any(differ) else trees
+def pick_marks(stack: PyTree, index: Any) -> PyTree:
+    """A stack with the marks that its layers at a known index are to have."""
+
+    def pick(x: Any, lengths: tuple[int, ...]) -> Any:
+        if not is_frozen(x) or x.where is None or len(x.where.shape) < len(lengths):
+            return x
+        outer = (slice(None),) * (len(x.where.shape) - len(lengths))  # that a loop has sliced
+        return with_frozen_layers(x, x.where.array()[(*outer, index)])
+
+    return map_marks(pick, stack) if has_frozen(stack) else stack
 
 
 def plain_type(module: Any) -> type:

@@ -1,0 +1,245 @@
+"""Finds where a ported model departs from its original."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from .. import nn
+from ..tree import unwrap
+from ._definitions import is_linen
+from ._plan import Plan
+from ._port import Ported, layers_of
+from ._record import Call, Recording, record_flax, record_ours
+from ._rules import Rule, Rules, parts_of
+from ._source import Parts, Source, spelling
+from ._wrap import Wrapped, wrap
+
+_call = lambda model, *args: model(*args)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison:
+    """True if the models agree. It prints as a report.
+
+    `layer` is our path of the first that diverges, or "output" if no layer does but the result.
+
+    >>> print(fn.flax.Comparison(None, (), 0.0))
+    The models agree: their outputs differ by 0 of the largest value.
+    """
+
+    layer: str | None
+    differences: tuple[str, ...]
+    error: float  # of the outputs, relative to Flax's largest
+
+    def __bool__(self) -> bool:
+        return not self.differences
+
+    def __repr__(self) -> str:
+        head = (
+            f"The models {'agree' if self else 'differ'}: their outputs differ by {self.error:.2g}"
+        )
+        return "\n  ".join([f"{head} of the largest value.", *self.differences])
+
+
+def compare(
+    model: PyTree,
+    original: Any,
+    *args: Any,
+    rules: Mapping[str, Rule] | None = None,
+    axis: int | Mapping[str, int] = 0,
+    ignore: Iterable[str] = (),
+    run: Callable[..., Any] = _call,
+    run_flax: Callable[..., Any] = _call,
+    rtol: float = 1e-4,
+) -> Comparison:
+    """Runs `run(model, *args)` and `run_flax(original, *args)` in inference mode, layer by layer.
+
+    `original` is an NNX module, or `wrap(module, variables)`. `rules`, `axis` and `ignore` are as
+    in `port`. Arrays agree if they differ by at most `rtol` of Flax's largest value.
+
+    >>> import flax.linen as nn
+    >>> x = jnp.arange(4.0)
+    >>> original = fn.flax.wrap(nn.LayerNorm(), nn.LayerNorm().init(jax.random.key(0), x))
+    >>> fn.flax.compare(fn.nn.LayerNorm(4, epsilon=1e-5), original, x).differences
+    ('the model has epsilon=1e-05, but in Flax it is 1e-06',)
+    """
+    if is_linen(original) and original.scope is None:
+        raise TypeError("A Linen module needs its variables: pass `wrap(module, variables)`.")
+    original = original if isinstance(original, Wrapped) else wrap(original)
+    plan = Plan(model, Source(original), names := Rules(rules, axis), ignore)
+    plan.check("compare")
+    ours = record_ours(eqx.nn.inference_mode(model), lambda model: run(model, *args))
+    theirs = record_flax(eqx.nn.inference_mode(original), lambda model: run_flax(model, *args))
+
+    known = {spelling(path): path for path in theirs.modules}
+    matches = {path: names.match(path, known) for path in ours.modules}
+    twin = {path: known[match.spelling] for path, match in matches.items() if match}
+    # Only a layer that holds arrays itself is surely the same thing on both sides.
+    owners = {parts_of(name)[:-1]: link.path[1:-1] for name, link in plan.links.items()}
+    twin |= {
+        path: other for path, other in owners.items() if path in twin and other in theirs.modules
+    }
+    layer, cause = _first_divergence(ours, theirs, {p: twin[p] for p in owners if p in twin}, rtol)
+
+    shapes = [[x.shape for x in side.output] for side in (ours, theirs)]
+    error = (
+        max(map(_error, ours.output, theirs.output), default=0.0)
+        if shapes[0] == shapes[1]
+        else np.inf
+    )
+    if layer is None and not error <= rtol:
+        layer, cause = "output", "every layer agrees, so the cause comes after the last"
+        if shapes[0] != shapes[1]:
+            cause = f"our outputs have shapes {shapes[0]}, but Flax's have {shapes[1]}"
+    differences = [
+        *([cause] if cause else []),
+        *itertools.islice(_weights(model, plan, rtol), 10),
+        *dict.fromkeys(_settings(ours, theirs, twin)),
+        *_dropout(ours, theirs),
+    ]
+    return Comparison(layer, tuple(differences), error)
+
+
+def _first_divergence(
+    ours: Recording, theirs: Recording, twin: Mapping[Parts, Parts], rtol: float
+) -> tuple[str | None, str | None]:
+    """Pairs the nth call of one of Flax's layers with the nth of ours that stand for it."""
+    counts = collections.Counter(twin[call.path] for call in ours.calls if call.path in twin)
+    by_path: dict[Parts, list[tuple[int, Call]]] = collections.defaultdict(list)
+    for position, call in enumerate(theirs.calls):
+        by_path[call.path].append((position, call))
+    queues = {path: iter(calls) for path, calls in by_path.items() if len(calls) == counts[path]}
+    pairs = [
+        (call, *next(queues[twin[call.path]]))
+        for call in ours.calls
+        if twin.get(call.path) in queues
+    ]
+    for i, (call, position, other) in enumerate(pairs):
+        if (error := _error(call.output, other.output)) <= rtol or error == np.inf:
+            continue
+        name = f"{_ours(call.path)}, Flax's {_theirs(other.path)}, diverges first, by {error:.2g}"
+        if not rtol < _error(call.input, other.input) < np.inf:
+            return ".".join(call.path), f"{name}, though its input agrees"
+        sooner = min(pairs[i:], key=lambda pair: pair[1])
+        if sooner[1] < position and _error(call.input, sooner[2].input) <= rtol:
+            cause = (
+                f"Flax gives this input to {_theirs(sooner[2].path)}, our {_ours(sooner[0].path)}"
+            )
+            return ".".join(
+                call.path
+            ), f"{name}: {cause}. The two are swapped in the model or the rules"
+        before = f"after {_ours(pairs[i - 1][0].path)}" if i else "before any layer"
+        return ".".join(call.path), f"{name}: its input differs, so the cause comes {before}"
+    return None, None
+
+
+def _weights(model: PyTree, plan: Plan, rtol: float) -> Iterator[str]:
+    ported = Ported(plan)
+    for name, array in layers_of(model):
+        if name in ported and not _error(array, expected := ported[name].array) <= rtol:
+            same = (n for n in ported if n != name and _error(array, ported[n].array) == 0)
+            how = "differs from"
+            if array.ndim > 1 and _error(np.swapaxes(array, -1, -2), expected) <= rtol:
+                how = "is the transpose of"
+            elif other := next(same, None):
+                how = f"holds what belongs in `{other}`, not"
+            yield f"`{name}` {how} Flax's `{'/'.join(plan.links[name].path)}`"
+
+
+def _settings(ours: Recording, theirs: Recording, twin: Mapping[Parts, Parts]) -> Iterator[str]:
+    stacked = collections.defaultdict(list)  # the layers of a stack are one module
+    for path in twin:
+        stacked[id(ours.modules[path])].append(path)
+    for path, other in twin.items():
+        module, original = ours.modules[path], theirs.modules[other]
+        own = {
+            field.name: unwrap(getattr(module, field.name)) for field in dataclasses.fields(module)
+        }
+        if isinstance(module, nn.MultiHeadAttention):
+            own["dropout_rate"] = module.dropout.rate
+        ends = zip(stacked[id(module)][0], stacked[id(module)][-1], strict=True)
+        shown = _ours(tuple(first if first == last else "*" for first, last in ends))
+        for name, value in own.items():
+            a, b = (_comparable(name, x) for x in (value, getattr(original, name, _UNKNOWN)))
+            if a is not _UNKNOWN and b is not _UNKNOWN and a != b:
+                yield f"{shown} has {name}={value!r}, but in Flax it is {getattr(original, name)!r}"
+
+
+_UNKNOWN = object()
+
+
+def _comparable(name: str, value: Any) -> Any:
+    """One spelling for each setting: 2, (2, 2) and [(2, 2), (2, 2)] are the same padding."""
+    if value is _UNKNOWN or name in ("name", "inference"):
+        return _UNKNOWN
+    if name == "dtype":
+        return jnp.dtype(value or jnp.float32)
+    if value is None:
+        return 1 if name in ("strides", "kernel_dilation", "input_dilation") else _UNKNOWN
+    leaves = jax.tree.leaves(value) if isinstance(value, (tuple, list)) else [value]
+    if not all(type(x) in (bool, int, float, str) for x in leaves):
+        return _UNKNOWN
+    leaves = [0 if x == "VALID" else x for x in leaves]
+    return leaves[0] if len(set(leaves)) == 1 else leaves
+
+
+def _dropout(ours: Recording, theirs: Recording) -> Iterator[str]:
+    """Dropout has no arrays to be paired by, so the rates are compared in running order."""
+
+    def rates(side: Recording) -> list[tuple[Parts, float]]:
+        called = ((call.path, side.modules[call.path]) for call in side.calls)
+        found = (
+            (path, x.rate)
+            for path, x in called
+            if type(x).__name__ == "Dropout" and hasattr(x, "rate")
+        )
+        return [(path, rate) for path, x in found if (rate := _rate(x, path))]
+
+    for own, other in itertools.zip_longest(rates(ours), rates(theirs), fillvalue=((), 0.0)):
+        if not np.isclose(own[1], other[1]):
+            where = f"{_ours(own[0])} has rate={own[1]}" if own[0] else "we have no further dropout"
+            there = (
+                f"Flax's {_theirs(other[0])} has rate={other[1]}"
+                if other[0]
+                else "Flax has no more"
+            )
+            yield f"{where}, but {there}"
+            return
+
+
+def _rate(rate: Any, path: Parts) -> float:
+    """A stack holds one rate for all its layers, or one for each."""
+    rates = np.ravel(getattr(rate, "values", unwrap(rate)))
+    layers = [int(part) for part in path if part.isdecimal()]
+    return float(rates[layers[0] % len(rates)] if layers else rates[0])
+
+
+def _error(ours: Any, theirs: Any) -> float:
+    """Infinite for arrays that cannot be compared, and NaN if only one of them is finite."""
+    if ours is None or theirs is None or ours.shape != theirs.shape:
+        return np.inf
+    ours, theirs = (
+        x.astype(np.result_type(np.float32, np.complex64 if np.iscomplexobj(x) else np.float32))
+        for x in (ours, theirs)
+    )
+    finite = np.isfinite(theirs)
+    if (np.isfinite(ours) != finite).any():
+        return np.nan
+    largest = np.abs(theirs[finite]).max(initial=np.finfo(np.float32).tiny)
+    return min(float(np.abs(ours[finite] - theirs[finite]).max(initial=0)) / float(largest), 1e30)
+
+
+def _ours(path: Parts) -> str:
+    return f"`{'.'.join(path)}`" if path else "the model"
+
+
+def _theirs(path: Parts) -> str:
+    return f"`{'/'.join(path)}`" if path else "model"

@@ -1,0 +1,165 @@
+"""Runs a model and records what goes into and comes out of its layers, inside loops too."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from .. import nn
+from ..containers import Bank
+from ..train import map_named
+from ..tree import Container, thaw
+from ._definitions import is_linen
+from ._rules import parts_of
+from ._source import Parts
+from ._wrap import Wrapped, wrap
+
+
+class Call(NamedTuple):
+    path: Parts
+    input: np.ndarray | None
+    output: np.ndarray | None
+
+
+class Recording(NamedTuple):
+    output: list[np.ndarray]
+    calls: list[Call]  # in the order in which they end
+    modules: dict[Parts, Any]
+
+
+def record_ours(model: PyTree, run: Callable[[Any], Any]) -> Recording:
+    calls, paths, modules = [], [], {}
+
+    def note(serial: Any, *arrays: Any) -> None:
+        if np.isfinite(serial):
+            calls.append(Call(paths[int(serial)], *arrays))
+
+    def probe(named: Any) -> Any:
+        if not isinstance(layer := named.leaf, _Mark):
+            return layer
+        own = [parts_of(name)[:-1] for name in named.names]
+        modules.update((path, layer.module) for path in own)
+        paths.extend(own)
+        return jnp.arange(len(paths) - len(own), len(paths), dtype=jnp.float32).reshape(
+            named.lengths
+        )
+
+    probed = map_named(probe, _marked(thaw(model), note))
+    return Recording(_finished(run(probed)), calls, modules)
+
+
+@dataclasses.dataclass
+class _Mark:
+    """Holds the place of a layer's serial numbers, until its names are known."""
+
+    module: Any
+
+
+def _marked(tree: PyTree, note: Callable[..., None]) -> PyTree:
+    def visit(node: Any) -> Any:
+        # A cell's parts are merged before they run, and Flax's own layers are out of reach.
+        if not _is_module(node) or isinstance(node, (nn.LSTMCell, nn.GRUCell, Wrapped)):
+            return node
+        inner = jax.tree.map(visit, node, is_leaf=lambda x: x is not node and _is_module(x))
+        if not callable(node) or isinstance(node, (Container, Bank)):
+            return inner
+        probed = object.__new__(_probed(type(node)))
+        vars(probed).update(vars(inner), _serial=_Mark(node), _note=note)
+        return probed
+
+    return jax.tree.map(visit, tree, is_leaf=_is_module)
+
+
+@functools.cache
+def _probed(cls: Any) -> type:
+    @functools.wraps(cls.__call__)
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return _told(self._note, self._serial, args, cls.__call__(self, *args, **kwargs))
+
+    fields = {"_serial": eqx.field(kw_only=True), "_note": eqx.field(static=True, kw_only=True)}
+    annotations = dict.fromkeys(fields, Any)
+    probed = type(cls)(
+        cls.__name__, (cls,), {**fields, "__annotations__": annotations, "__call__": __call__}
+    )
+    probed._plain_type = cls
+    return probed
+
+
+def record_flax(wrapped: Wrapped, run: Callable[[Any], Any]) -> Recording:
+    calls, modules = [], {}
+    note = lambda path, _, *arrays: calls.append(Call(path, *arrays))
+    if is_linen(module := wrapped.module):
+        import flax.linen
+
+        def intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+            out = call(*args, **kwargs)
+            if context.method_name == "__call__":
+                modules[context.module.path] = context.module
+                out = _told(functools.partial(note, context.module.path), 0.0, args, out)
+            return out
+
+        with flax.linen.intercept_methods(intercept):
+            return Recording(_finished(run(wrapped)), calls, modules)
+    from flax import nnx
+
+    for path, part in list(nnx.iter_graph(module)):
+        if isinstance(part, nnx.Module) and callable(part):
+            modules[path := tuple(map(str, path))] = part
+            part.__class__ = _probed_nnx(type(part))
+            part._note = functools.partial(note, path)  # pyright: ignore[reportAttributeAccessIssue]
+    mutable = wrapped.stats.collections if wrapped.stats else ()
+    return Recording(_finished(run(wrap(module, mutable=mutable))), calls, modules)
+
+
+@functools.cache
+def _probed_nnx(cls: Any) -> type:
+    @functools.wraps(cls.__call__)
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return _told(self._note, 0.0, args, cls.__call__(self, *args, **kwargs))
+
+    return type(cls)(cls.__name__, (cls,), {"__call__": __call__})
+
+
+def _told(note: Callable[..., None], serial: Any, args: Any, out: Any) -> Any:
+    """`out`, with its first array passed through the host. Flax's scan refuses a side effect."""
+    x, y = (next(iter(_arrays(tree)), None) for tree in (args, out))
+    if y is None:
+        return out
+    told = _through_host(note, serial, x, y)
+    return jax.tree.map(lambda leaf: told if leaf is y else leaf, out, is_leaf=_is_module)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _through_host(note: Callable[..., None], serial: Any, x: Any, y: Any) -> Any:
+    def call(serial: Any, x: Any, y: Any) -> Any:
+        note(*jax.tree.map(np.array, (serial, x, y)))
+        return y
+
+    return jax.pure_callback(call, y, serial, x, y, vmap_method="sequential")
+
+
+@_through_host.defjvp
+def _(note: Callable[..., None], primals: Any, tangents: Any) -> Any:
+    return _through_host(note, *primals), tangents[-1]
+
+
+def _is_module(x: Any) -> bool:
+    return isinstance(x, eqx.Module)
+
+
+def _arrays(tree: PyTree) -> list[Any]:
+    """The arrays of a result, without those of any updated model in it."""
+    leaves = jax.tree.leaves(tree, _is_module)
+    return [
+        x for x in leaves if eqx.is_array(x) and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    ]
+
+
+def _finished(out: Any) -> list[np.ndarray]:
+    return list(map(np.asarray, _arrays(out)))

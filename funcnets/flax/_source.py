@@ -1,0 +1,125 @@
+"""The arrays on Flax's side, whatever holds them."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from ..train import is_array
+from ._definitions import is_linen, is_nnx
+from ._read import read_checkpoint
+from ._wrap import Wrapped
+
+Parts = tuple[str, ...]
+_FIRST = "params", "batch_stats"
+# What belongs to a run or a sequence, and not to the model.
+_PASSING_COLLECTIONS = "cache", "intermediates", "perturbations"
+_PASSING_LEAVES = "cached_key", "cached_value", "cache_index"
+
+
+def spelling(parts: Parts) -> str:
+    """Equal for `layers_0/if` and `layers.0.if_`."""
+    while parts[-1:] == ("value",):
+        parts = parts[:-1]
+    return "_".join(part.rstrip("_") for part in parts if part)
+
+
+def is_passing(parts: Parts) -> bool:
+    is_stream = "rngs" in parts[:-1] and parts[-1] in ("key", "count")
+    return is_stream or not set(parts[-1:]).isdisjoint(_PASSING_LEAVES)
+
+
+class Source:
+    """`arrays` has every array by its full path. The indexes give paths by `spelling`."""
+
+    def __init__(self, source: Any):
+        self.tree = jax.tree.map(_opened, source, is_leaf=lambda x: _opened(x) is not x)
+        self.arrays: dict[Parts, Any] = {}
+        for path, x in jax.tree.leaves_with_path(self.tree):
+            if is_array(x) or (type(x) is int and _parts(path)[-1:] == ("step",)):
+                self.arrays[_parts(path)] = x if is_array(x) else np.asarray(x)
+        if not self.arrays:
+            raise TypeError(
+                "Expected Flax variables, an NNX module, a train state or a checkpoint's path, "
+                f"but this {type(source).__name__} holds no array."
+            )
+        self.model: dict[str, Parts] = {}
+        self.optimiser: dict[str, Parts] = {}  # from "opt_state" on, and "step"
+        self.of_model: list[Parts] = []
+        self._index()
+
+    def _index(self) -> None:
+        holder = next((p[: p.index("opt_state")] for p in self.arrays if "opt_state" in p), None)
+        if holder is None:  # an optimiser with no state still has a step
+            steps = (p[:-1] for p in self.arrays if p[-1:] == ("step",) and len(p) < 3)
+            holder = next(
+                (p for p in steps if p or any(q[0] == "params" for q in self.arrays)), None
+            )
+        rest = []
+        for path in self.arrays:
+            inner = (
+                path[len(holder) :] if holder is not None and path[: len(holder)] == holder else ()
+            )
+            if inner[:1] == ("opt_state",) or inner == ("step",):
+                self.optimiser[spelling(inner)] = path
+            elif not is_passing(path):
+                rest.append(path)
+        # A train state holds "params". Beside an NNX optimiser, the model is the one other entry.
+        roots = [p[: p.index("params")] for p in rest if "params" in p[: 1 + len(holder or ())]]
+        tops = {p[:1] for p in rest}
+        root = roots[0] if roots else tops.pop() if holder and len(tops) == 1 else ()
+        if holder and not roots and ("model",) in tops:
+            root = ("model",)
+        while roots and any(p[len(root) : len(root) + 2] == ("params", "params") for p in rest):
+            root += ("params",)
+        start = len(root) + bool(roots)
+        inside = lambda path: path[: len(root)] == root and len(path) > start
+        collection = lambda path: path[len(root)] if roots and inside(path) else None
+        self.of_model = [p for p in rest if collection(p) not in _PASSING_COLLECTIONS]
+        for path in sorted(
+            filter(inside, self.of_model), key=lambda p: collection(p) not in _FIRST
+        ):
+            self.model.setdefault(spelling(path[start:]), path)
+        self.start = start
+
+    def replaced(self, like: Any, new: Mapping[Parts, Any]) -> PyTree:
+        """`like`, which this was made from, with new arrays."""
+        leaf = lambda path, x: new.get(_parts(path), x)
+        tree = jax.tree.map_with_path(leaf, self.tree)
+        return jax.tree.map(_closed, like, tree, is_leaf=lambda x: _opened(x) is not x)
+
+
+def open_source(source: Any) -> Source:
+    return Source(read_checkpoint(source) if isinstance(source, (str, os.PathLike)) else source)
+
+
+def _parts(path: Any) -> Parts:
+    parts = tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+    boxed = path and isinstance(path[-1], jax.tree_util.GetAttrKey) and parts[-1] == "value"
+    return parts[:-1] if boxed else parts
+
+
+def _opened(x: Any) -> Any:
+    if isinstance(x, Wrapped):
+        return x.variables
+    if is_linen(x):
+        if x.scope is None:
+            raise TypeError("A Linen module holds no arrays. Pass its variables.")
+        return x.variables
+    if is_nnx(x):
+        from flax import nnx
+
+        return nnx.state(x, nnx.Not(nnx.Any(nnx.RngState, nnx.Cache, nnx.Intermediate)))
+    return x
+
+
+def _closed(like: Any, opened: Any) -> Any:
+    if not is_nnx(like):
+        return opened
+    from flax import nnx
+
+    nnx.update(module := nnx.clone(like), opened)
+    return module

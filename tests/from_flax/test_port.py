@@ -1,0 +1,198 @@
+import pickle
+import subprocess
+import sys
+
+import equinox as eqx
+import flax
+import flax.linen as nn
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import msgpack
+import numpy as np
+import optax
+import pytest
+from flax.training.train_state import TrainState
+
+import funcnets as fn
+
+from ..reference import KEY, assert_close, normal
+from . import originals
+
+X = normal(0, 2, 3)
+
+
+def linear(key=KEY, n=3):
+    return fn.nn.Linear(3, n, key=key)
+
+
+def dense(seed, *layers, n=3):
+    return {"kernel": normal(seed, *layers, 3, n), "bias": normal(seed + 99, *layers, n)}
+
+
+@hypothesis.given(
+    n=st.integers(1, 12),
+    theirs=st.sampled_from(["unrolled", "listed", "axis 0", "axis 1", "nested"]),
+    form=st.sampled_from([list, fn.Stack.of, fn.roll]),
+    widths=st.dictionaries(
+        st.text("ab_.é", min_size=1, max_size=3).map("m{}x".format), st.integers(1, 2), max_size=3
+    ),
+    boxed=st.booleans(),
+)
+def test_port_and_export_undo_each_other(n, theirs, form, widths, boxed):
+    layers, heads = [dense(i) for i in range(n)], {k: dense(w, n=w) for k, w in widths.items()}
+    axis = int(theirs == "axis 1")
+    scanned = jax.tree.map(lambda *xs: jnp.stack(xs, axis), *layers)
+    if theirs == "nested":
+        scanned = jax.tree.map(lambda x: x.reshape(2 - n % 2, -1, *x.shape[1:]), scanned)
+    params = {
+        "unrolled": {f"layers_{i}": x for i, x in enumerate(layers)},
+        "listed": {"layers": dict(enumerate(layers))},
+    }.get(theirs, {"layers": scanned}) | {f"heads_{name}": x for name, x in heads.items()}
+    box = lambda x: nn.Partitioned(x, (None,) * x.ndim) if boxed else x
+    variables = {"params": jax.tree.map(box, params)}
+    bank = fn.Bank.of({name: linear(n=width) for name, width in widths.items()})
+    model = fn.flax.port({"layers": form([linear()] * n), "heads": bank}, variables, axis=axis)
+    fields = lambda layer: {"kernel": layer.kernel, "bias": layer.bias}
+    assert eqx.tree_equal([*map(fields, model["layers"])], layers)
+    assert eqx.tree_equal({name: fields(x) for name, x in model["heads"].items()}, heads)
+    assert eqx.tree_equal(
+        fn.flax.export(model, jax.tree.map(jnp.zeros_like, variables), axis=axis), variables
+    )
+
+
+class Layer(nn.Module):
+    paired: bool
+
+    @nn.compact
+    def __call__(self, x):
+        x = jnp.tanh(nn.Dense(3, bias_init=nn.initializers.normal())(x))
+        return (x, None) if self.paired else x
+
+
+@pytest.mark.parametrize("how", ["axis 1", "remat_scan"])
+def test_flaxs_own_scans(how):
+    if how == "axis 1":
+        module = nn.scan(Layer, variable_axes={"params": 1}, split_rngs={"params": True}, length=6)(
+            True
+        )
+    else:
+        module = nn.remat_scan(Layer, lengths=(2, 3))(False)
+    variables, like = module.init(KEY, X), fn.Stack(linear, 6, key=KEY)
+    stack = fn.flax.port(like, variables, {"": "Dense_0"}, axis={"": int(how == "axis 1")})
+    assert_close(
+        fn.fold(lambda x, f: jnp.tanh(f(x)), X, stack),
+        jax.tree.leaves(module.apply(variables, X))[0],
+    )
+    if how == "axis 1":
+        with pytest.raises(ValueError, match="pass `axis=1`"):
+            fn.flax.port(like, variables, {"": "Dense_0"})
+
+
+def test_one_error_accounts_for_everything_and_shapes_match_nothing():
+    like = {"encoder": linear(), "head": linear(n=2), "same": linear()}
+    params = {"Encoder_0": dense(0), "head": dense(1), "same": dense(2)}
+    with pytest.raises(ValueError) as caught:
+        fn.flax.port(like, {"params": params}, {"encodr": "Encoder_0"}, ignore=["nothing"])
+    lines = str(caught.value).split("\n  ")[1:]
+    assert [line.split(" ")[0] for line in lines] == ["misshapen:"] * 2 + ["missing:"] * 2 + [
+        "unused:"
+    ] * 2 + ["no", "nothing"]
+    assert (
+        lines[2].startswith("missing: encoder.kernel")
+        and "perhaps params/Encoder_0/kernel" in lines[2]
+    )
+    model = fn.flax.port(like, params, {"encoder": "Encoder_0"}, ignore="head")
+    assert (model["encoder"].bias == dense(0)["bias"]).all() and eqx.tree_equal(
+        model["head"], like["head"]
+    )
+
+
+@pytest.mark.parametrize("n", [2, 4])
+def test_a_stack_of_another_length_is_refused(n):
+    for params in {"layers": dense(0, 3)}, {f"layers_{i}": dense(i) for i in range(3)}:
+        with pytest.raises(ValueError, match="Cannot port"):
+            fn.flax.port({"layers": fn.Stack(linear, n, key=KEY)}, params)
+
+
+def test_rules_that_move_numbers():
+    like = {name: eqx.nn.Linear(3, 2, use_bias=False, key=KEY) for name in "qk"}
+    params = {"qk": {"kernel": normal(0, 3, 4)}}
+    halves = {
+        "q.weight": ("kernel", lambda x: x[:, :2].T),
+        "k.weight": ("kernel", lambda x: x[:, 2:].T),
+    }
+    rules = {"q": "qk", "k": "qk", **halves}
+    model = fn.flax.port(like, params, rules)
+    assert_close(model["k"](X[0]), (X[0] @ params["qk"]["kernel"])[2:])
+    assert eqx.tree_equal(
+        fn.flax.export(model, jax.tree.map(jnp.zeros_like, params), rules), params
+    )
+    with pytest.raises(ValueError, match="has 12 numbers, but q"):
+        fn.flax.port(like, params, rules, ignore="k")
+    with pytest.raises(ValueError, match="computes new numbers"):
+        fn.flax.export({"w": X}, {"w": X}, {"w": ("w", lambda x: x + 1)})
+
+
+def test_a_train_state_into_a_bank_and_back():
+    params, optimiser = {"a": dense(0), "b": dense(1)}, optax.adam(0.1)
+    loss = lambda layer: (jnp.sin(X @ layer["kernel"] + layer["bias"])).sum()
+    step = lambda state: state.apply_gradients(
+        grads=jax.grad(lambda p: loss(p["a"]) + loss(p["b"]))(state.params)
+    )
+    state = step(step(fresh := TrainState.create(apply_fn=None, params=params, tx=optimiser)))
+    like = fn.Trainer(fn.Bank.of(params), optimiser, lambda bank, name: loss(bank[name]))
+    trainer = fn.flax.port(like, state)
+    assert_close(jax.tree.leaves(fn.flax.export(trainer, fresh)), jax.tree.leaves(state))
+    expected = {"a": step(state).params["a"], "b": state.params["b"]}
+    assert_close(dict(trainer.step("a")[0].model), expected)
+
+
+def test_into_wrapped_layers_and_back_to_nnx(nnx):
+    module = nnx.Sequential(*(nnx.Linear(3, 3, rngs=nnx.Rngs(i)) for i in range(3)))
+    wrapped = lambda key: fn.flax.wrap(nn.Dense(3), nn.Dense(3).init(key, X))
+    stack = fn.flax.port(fn.Stack(wrapped, 3, key=KEY), module, {"": "layers"})
+    assert_close(stack(X), before := module(X))
+    assert_close(fn.flax.export(stack[::-1], module, {"": "layers"})(X), stack[::-1](X))
+    assert_close(module(X), before)
+
+
+@pytest.mark.parametrize("name", ["vae", "bilstm", "transformer"])
+def test_read_checkpoint(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(flax.serialization, "MAX_CHUNK_SIZE", 16)
+    big, boxed = normal(0, 3, 7, dtype=jnp.bfloat16), nn.Partitioned(X, ("a", "b"))
+    originals.SAVERS[name](tmp_path / "saved", {"layers": [{"big": big}], "value": {"w": boxed}})
+    expected = {"layers": {"0": {"big": np.asarray(big)}}, "value": {"w": np.asarray(X)}}
+    assert eqx.tree_equal(fn.flax.read_checkpoint(tmp_path / "saved"), expected, typematch=True)
+
+
+GOOD = flax.serialization.to_bytes({"params": dense(0)})
+array = lambda *parts: msgpack.packb({"a": msgpack.ExtType(1, msgpack.packb(parts))})
+BAD = {
+    "empty": b"",
+    "cut short": GOOD[:-3],
+    "two files": GOOD * 2,
+    "pickle": pickle.dumps({"a": 1}),
+    "text": b'{"a": [1, 2]}',
+    "zip": b"PK\3\4" + bytes(40),
+    "no arrays": msgpack.packb({"a": 1}),
+    "deep": b"\x81\xa1a" * 500 + GOOD,
+    "a long list": b"\x81\xa1a\xdd\x7f\xff\xff\xff",
+    "a large array": array([2**40], "float32", b"1234"),
+    "objects": array([1], "object", bytes(8)),
+    "safetensors": (10**6).to_bytes(8, "little") + b"{}",
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_a_bad_file_is_named(name, tmp_path):
+    (tmp_path / "file").write_bytes(BAD[name])
+    with pytest.raises(ValueError, match="file is cut short, damaged or no checkpoint"):
+        fn.flax.read_checkpoint(tmp_path / "file")
+
+
+def test_importing_funcnets_loads_no_extra():
+    extras = "flax", "hypothesis", "matplotlib", "msgpack", "orbax", "funcnets.flax"
+    code = f"import funcnets, sys; assert not sys.modules.keys() & {set(extras)}"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,181 @@
+import functools
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import funcnets as fn
+
+from ..reference import KEY, assert_close, compilations, normal
+from . import originals, ours
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using .Module.sow:DeprecationWarning")
+X = normal(0, 5, 4)
+
+
+class Block(nn.Module):
+    kernel_init: object = nn.initializers.lecun_normal()
+    rate: float = 0.0
+    normalises: bool = False
+
+    @nn.compact
+    def __call__(self, x, train=True):
+        x = nn.Dense(4, kernel_init=nn.with_partitioning(self.kernel_init, ("a", "b")))(x)
+        self.sow("losses", "size", (x**2).mean())
+        x = nn.BatchNorm(not train)(x) if self.normalises else x
+        return nn.Dropout(self.rate, deterministic=not train)(jnp.tanh(x))
+
+
+def linen(key, **options):
+    module = Block(nn.initializers.normal(0.3), **options)
+    return fn.flax.wrap(module, module.init(key, X))
+
+
+@pytest.fixture(params=["linen", "nnx"])
+def make(request):
+    if request.param == "linen":
+        return linen
+    nnx = request.getfixturevalue("nnx")
+    return lambda key, **options: fn.flax.wrap(_nnx_block(nnx)(nnx.Rngs(key), **options))
+
+
+@functools.cache
+def _nnx_block(nnx):
+    class Block(nnx.Module):
+        def __init__(self, rngs, rate=0.0, normalises=False):
+            self.linear = nnx.Linear(4, 4, kernel_init=nnx.initializers.normal(0.3), rngs=rngs)
+            self.norm = nnx.BatchNorm(4, rngs=rngs) if normalises else None
+            self.dropout, self.squash = nnx.Dropout(rate, rngs=rngs), lambda x: jnp.tanh(x)
+
+        def __call__(self, x):
+            x = self.linear(x)
+            self.sow(nnx.Intermediate, "size", (x**2).mean())
+            return self.dropout(self.squash(self.norm(x) if self.norm else x))
+
+    return Block
+
+
+def in_flax(wrapped, x):
+    module = wrapped.module
+    return module.apply(wrapped.variables, x) if isinstance(module, nn.Module) else module(x)
+
+
+def test_wrapped_modules_in_stacks_banks_and_loops(make):
+    layers = [make(key) for key in jax.random.split(KEY, 3)]
+    expected = in_flax(layers[2], in_flax(layers[1], in_flax(layers[0], X)))
+    assert_close(
+        [fn.Stack(make, 3, key=KEY)(X), fn.Stack.of(layers)(X), fn.roll(layers)(X)], [expected] * 3
+    )
+    bank = fn.Bank.of(dict(zip("abc", layers, strict=True)))
+    assert_close(
+        bank(["c", "a"], X[:2]), jnp.stack([in_flax(layers[2], X[0]), in_flax(layers[0], X[1])])
+    )
+
+    def loops(layer):
+        counted = fn.while_loop(
+            lambda c: c[0] < 2, lambda c: (c[0] + 1, layer(c[1])), (0, X), max_steps=4
+        )
+        return (fn.repeat(layer, X, 2, remat=True) + counted.value[1]).sum()
+
+    twice = lambda layer: 2 * in_flax(layer, in_flax(layer, X)).sum()
+    assert_close(
+        jax.jit(jax.value_and_grad(loops))(layers[0]), jax.value_and_grad(twice)(layers[0])
+    )
+    z = fn.fixed_point(lambda z: layers[0](z / 2 + X), X).value
+    assert_close(in_flax(layers[0], z / 2 + X), z, 1e-3)
+
+
+def test_equal_modules_do_not_compile_again_and_unequal_ones_do_not_stack(make):
+    run, first, second = jax.jit(lambda layer: layer(X)), make(KEY), make(jax.random.key(1))
+    run(first)
+    with compilations() as events:
+        run(second)
+    assert not events
+    with pytest.raises(ValueError, match="cannot stack"):
+        fn.Stack.of([first, make(KEY, rate=0.5)])
+
+
+def test_dropout_differs_by_layer_and_needs_a_key(make):
+    layer = make(KEY, rate=0.5)
+    kept = fn.Stack.of([layer] * 2).activations(jnp.ones((50, 4)), key=KEY) != 0
+    assert (kept[0] != kept[1]).any() and 0.3 < kept.mean() < 0.7
+    with pytest.raises(Exception, match="Pass `key=`"):
+        layer(X)
+    still = eqx.nn.inference_mode(layer)
+    assert_close(still(X, not still.inference) if make is linen else still(X), make(KEY)(X))
+
+
+def test_a_key_is_linens_dropout_stream():
+    layer = linen(KEY, rate=0.5)
+    expected = layer.module.apply(layer.variables, X, rngs={"dropout": KEY})
+    assert_close([layer(X, key=KEY), layer(X, rngs={"dropout": KEY})], [expected] * 2)
+
+
+def test_statistics_follow_the_batch_and_are_not_trained(make):
+    def loss(stack):
+        y, stack = stack.update(X)
+        return fn.Loss((y**3).sum(), model=stack)
+
+    stack = fn.Stack(lambda key: make(key, normalises=True), 2, key=KEY)
+    end = fn.Trainer(stack, optax.adamw(0.1, weight_decay=1.0), loss).step()[0].model
+    part = lambda tree, name: next(
+        x for p, x in jax.tree.leaves_with_path(tree) if p[-1].key == name
+    )
+    h = X @ part(stack[0].params, "kernel")
+    assert_close(part(end[0].variables["batch_stats"], "var"), 0.99 + 0.01 * h.var(0))
+    assert (part(end[0].params, "scale") != 1).all()
+
+
+def test_other_methods_and_submodules():
+    module, variables, z = originals.VAE(), originals.initial("vae"), normal(0, 2, 3)
+    wrapped, expected = (
+        fn.flax.wrap(module, variables),
+        module.apply(variables, z, method="generate"),
+    )
+    assert_close([wrapped.generate(z), jax.nn.sigmoid(wrapped.decoder(z))], [expected] * 2)
+    assert_close(jax.jit(lambda f: f(z))(fn.freeze(wrapped).generate), expected)
+    assert not hasattr(wrapped, "missing")
+
+
+def test_a_linen_decode_cache_in_a_loop():
+    (tokens,), module = ours.batch("transformer", 0), originals.Transformer(decode=True)
+    wrapped = fn.flax.wrap(module, variables := jax.jit(module.init)(KEY, tokens))
+    _, logits = fn.scan(lambda model, token: model(token[:, None])[::-1], wrapped, tokens.T)
+    whole = originals.Transformer().apply({"params": variables["params"]}, tokens)
+    assert_close(jnp.swapaxes(logits[:, :, 0], 0, 1), whole)
+
+
+def test_an_nnx_decode_cache_in_a_stack(nnx):
+    def make(key, decode=True):
+        attention = nnx.MultiHeadAttention(2, 4, decode=decode, rngs=nnx.Rngs(key))
+        if decode:
+            attention.init_cache((1, 5, 4))
+        return fn.flax.wrap(attention)
+
+    stack = fn.Stack(make, 2, key=KEY)
+    _, y = fn.scan(lambda stack, x: stack.update(x[None, None])[::-1], stack, X)
+    whole = fn.Stack(lambda key: make(key, False), 2, key=KEY)
+    assert_close(y[:, 0, 0], whole(X[None], mask=nnx.make_causal_mask(X[None, :, 0]))[0])
+
+
+def test_two_scans_of_one_linen_class_are_equal():
+    def make():
+        scanned = nn.scan(
+            originals.Block,
+            variable_axes={"params": 0},
+            split_rngs={"params": True},
+            length=2,
+            metadata_params={nn.PARTITION_NAME: None},
+        )(False)
+        return fn.flax.wrap(scanned, jax.eval_shape(scanned.init, KEY, jnp.ones((1, 2, 8)), None))
+
+    assert jax.tree.structure(make()) == jax.tree.structure(make())
+
+
+@pytest.mark.parametrize("args", [(), ({"Dense_0": {"kernel": X}},)])
+def test_a_linen_module_needs_its_variables(args):
+    with pytest.raises(TypeError, match='"params": params'):
+        fn.flax.wrap(Block(), *args)
