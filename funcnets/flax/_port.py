@@ -1,5 +1,7 @@
 """Moves arrays between a Flax model and one of ours."""
 
+import collections
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -9,8 +11,9 @@ from jaxtyping import PyTree
 
 from ..train import Contents, Filler, Stored, Tensor, by_name, is_array, named_leaves
 from ._plan import Plan
+from ._read import read_checkpoint
 from ._rules import Rule, Rules
-from ._source import Parts, Source, open_source
+from ._source import Parts, Source, replaced
 
 Like = TypeVar("Like")
 
@@ -35,9 +38,14 @@ def port(
     >>> fn.flax.port(like, variables, {"blocks": "ScanDense_0"})["blocks"](jnp.ones(2)).tolist()
     [8.0, 8.0]
     """
-    plan = Plan(like, open_source(source), Rules(rules, axis), ignore)
+    plan = Plan(
+        like,
+        Source(read_checkpoint(source) if isinstance(source, (str, os.PathLike)) else source),
+        Rules(rules, axis),
+        ignore,
+    )
     plan.check("port")
-    tree = (filler := Filler(Contents(Ported(plan), {}, False))).fill(like, ())
+    tree = (filler := Filler(Contents(Ported(plan, once=True), {}, False))).fill(like, ())
     if filler.unfilled:
         raise ValueError(
             f"{filler.unfilled[0]} is not ported, and `like` has only its shape. Build `like` with "
@@ -75,18 +83,21 @@ def export(
                 layer[...] = array
             else:
                 layer.flat[_places(name, link.change, layer.shape)] = array.ravel()
-    return source.replaced(like, {path: jax.device_put(x) for path, x in arrays.items()})
+    return replaced(like, {path: jax.device_put(x) for path, x in arrays.items()})
 
 
 class Ported(Mapping[str, Tensor]):
-    """Flax's arrays under our names, each made when it is asked for."""
+    """Flax's arrays under our names. If each is read just `once`, memory is freed on the way."""
 
-    def __init__(self, plan: Plan):
-        self.links, self.arrays = plan.links, plan.source.arrays
+    def __init__(self, plan: Plan, once: bool = False):
+        self.links, self.arrays, self.once = plan.links, plan.source.arrays, once
+        self.readers = collections.Counter(link.path for link in self.links.values())
 
     def __getitem__(self, name: str) -> Tensor:
         link = self.links[name]
-        return Tensor(link.read(np.asarray(self.arrays[link.path])).astype(link.dtype, copy=False))
+        self.readers[link.path] -= self.once
+        array = self.arrays[link.path] if self.readers[link.path] else self.arrays.pop(link.path)
+        return Tensor(link.read(np.asarray(array)).astype(link.dtype, copy=False))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.links)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import mmap
 import os
 import pathlib
 import re
@@ -84,14 +85,9 @@ def _msgpack(msgpack: Any, path: pathlib.Path) -> Any:
             raise ValueError(f"an array of shape {shape} has {len(data) - start} bytes")
         return np.frombuffer(data, dtype, offset=start).reshape(shape)
 
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        # Lengths that the file declares are held to its own size.
-        options = {"ext_hook": extension, "max_buffer_size": size + 1, "strict_map_key": False}
-        tree = (unpacker := msgpack.Unpacker(file, **options)).unpack()
-        if unpacker.tell() != size:
-            raise ValueError("it is not msgpack, safetensors or Orbax")
-    return tree
+    # Lengths that the file declares are held to its own size.
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return msgpack.unpackb(data, ext_hook=extension, strict_map_key=False)
 
 
 def _safetensors(path: pathlib.Path) -> dict[str, Any]:

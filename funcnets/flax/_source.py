@@ -1,6 +1,5 @@
 """The arrays on Flax's side, whatever holds them."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,6 @@ from jaxtyping import PyTree
 
 from ..train import is_array
 from ._definitions import is_linen, is_nnx
-from ._read import read_checkpoint
 from ._wrap import Wrapped
 
 Parts = tuple[str, ...]
@@ -36,9 +34,8 @@ class Source:
     """`arrays` has every array by its full path. The indexes give paths by `spelling`."""
 
     def __init__(self, source: Any):
-        self.tree = jax.tree.map(_opened, source, is_leaf=lambda x: _opened(x) is not x)
         self.arrays: dict[Parts, Any] = {}
-        for path, x in jax.tree.leaves_with_path(self.tree):
+        for path, x in jax.tree.leaves_with_path(_all_opened(source)):
             if is_array(x) or (type(x) is int and _parts(path)[-1:] == ("step",)):
                 self.arrays[_parts(path)] = x if is_array(x) else np.asarray(x)
         if not self.arrays:
@@ -85,15 +82,19 @@ class Source:
             self.model.setdefault(spelling(path[start:]), path)
         self.start = start
 
-    def replaced(self, like: Any, new: Mapping[Parts, Any]) -> PyTree:
-        """`like`, which this was made from, with new arrays."""
-        leaf = lambda path, x: new.get(_parts(path), x)
-        tree = jax.tree.map_with_path(leaf, self.tree)
-        return jax.tree.map(_closed, like, tree, is_leaf=lambda x: _opened(x) is not x)
+
+def replaced(like: Any, new: Mapping[Parts, Any]) -> PyTree:
+    """`like` with new arrays, by their paths in its Source."""
+    tree = jax.tree.map_with_path(lambda path, x: new.get(_parts(path), x), _all_opened(like))
+    return jax.tree.map(_closed, like, tree, is_leaf=_is_module)
 
 
-def open_source(source: Any) -> Source:
-    return Source(read_checkpoint(source) if isinstance(source, (str, os.PathLike)) else source)
+def _all_opened(tree: PyTree) -> PyTree:
+    return jax.tree.map(_opened, tree, is_leaf=_is_module)
+
+
+def _is_module(x: Any) -> bool:
+    return isinstance(x, Wrapped) or is_linen(x) or is_nnx(x)
 
 
 def _parts(path: Any) -> Parts:

@@ -2,6 +2,7 @@
 
 import pathlib
 
+import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,11 @@ def init(body):
     return lambda: Calls(body).init(KEY)
 
 
+def loops(_):
+    dense = nn.Dense(4)
+    return jax.lax.fori_loop(0, 2, lambda _, x: dense(x), X)
+
+
 def counts(module, carry, _):
     module.variable("counts", "n", lambda: 0.0).value = carry.sum()
     return carry, None
@@ -37,9 +43,7 @@ class Assigns(nn.Module):
 
 norm = nn.BatchNorm(use_running_average=False)
 MISTAKES = {
-    "JaxTransformError": init(
-        lambda _: jax.lax.fori_loop(0, 2, (lambda f: lambda _, x: f(x))(nn.Dense(4)), X)
-    ),
+    "UnexpectedTracerError": lambda: Calls(loops).apply(Calls(loops).init(KEY)),
     "ScopeCollectionNotFound": lambda: nn.Dense(4).apply({}, X),
     "ScopeParamNotFoundError": lambda: nn.Dense(4).apply({"params": {"bias": X[0]}}, X),
     'needs PRNG for "dropout"': lambda: nn.Dropout(0.5, deterministic=False).apply({}, X),
@@ -59,6 +63,10 @@ def test_linen(quoted):
     with pytest.raises(Exception) as caught:
         MISTAKES[quoted]()
     assert quoted in GUIDE and quoted in f"{caught.typename} {caught.value}"
+
+
+def test_the_error_of_earlier_versions():
+    assert str(flax.errors.JaxTransformError()).partition(".")[0] in GUIDE
 
 
 def test_nnx(nnx):
