@@ -13,7 +13,8 @@ test: install
 	$(BIN)/python -m pytest -q -n auto
 
 quick: install
-	FUNCNETS_EXAMPLES=4 $(BIN)/python -m pytest -q -n auto -m "not slow"
+	FUNCNETS_EXAMPLES=4 XLA_FLAGS=--xla_backend_optimization_level=0 \
+		$(BIN)/python -m pytest -q -n auto -m "not slow"
 
 lint: install
 	$(BIN)/ruff check .

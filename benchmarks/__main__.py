@@ -16,6 +16,7 @@ from . import (
     remat,
     residual,
     roll,
+    scale,
     static,
     sweeps,
     while_loop,
@@ -28,6 +29,7 @@ GROUPS = {
     "bank": bank.rows,
     "optimisers": optimisers.rows,
     "port": port.rows,
+    "scale": scale.rows,
     "sweeps": sweeps.rows,
     "static": static.rows,
     "while": while_loop.rows,
@@ -45,8 +47,8 @@ def show(timing, unit):
         return ""
     if unit == "B":
         return f"{timing.median / 1e6:,.4g} MB"
-    scale, unit = (1, "s") if timing.median >= 1 else (1e3, "ms")
-    return f"{timing.median * scale:.3g} {unit} ±{timing.spread:.0%}"
+    factor, unit = (1, "s") if timing.median >= 1 else (1e3, "ms")
+    return f"{timing.median * factor:.3g} {unit} ±{timing.spread:.0%}"
 
 
 def line(row):

@@ -10,10 +10,11 @@ from .train import Loss, Trainer, freeze, load, per_layer, save, shard, summary,
 
 if TYPE_CHECKING:
     from . import flax as flax
+    from . import testing as testing
 
 
 def __getattr__(name: str) -> Any:
-    if name == "flax":  # on demand, since it has dependencies of its own
+    if name in ("flax", "testing"):  # on demand, since they have dependencies of their own
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import funcnets as fn
+from funcnets.testing import assert_close, compilations
 
-from .reference import KEY, assert_close, compilations
+from .reference import KEY
 from .test_stack import Scale
 
 HEADS = fn.Bank.of({name: Scale(jnp.float32(w)) for name, w in zip("abc", (2, 3, 5), strict=True)})

@@ -9,10 +9,10 @@ import optax
 import pytest
 
 import funcnets as fn
+from funcnets.testing import assert_close, compilations, unrolled
 
-from .reference import KEY, assert_close, compilations, normal, unstacked
+from .reference import KEY, normal
 from .test_optimisers import apply, layer, matrices, same_bits
-from .unrolled import train_parts
 
 NAMES = list("fcadbeg")
 OPTIMISERS = {
@@ -42,7 +42,9 @@ def check(optimiser, loss, plain_loss, batches, used, clip=None, fit=False):
         trainer, _ = trainer.step(*batch)
     whole = lambda parts, *batch: plain_loss(parts, apply(X, parts["core"]), *batch)
     parts = {"core": layer(20), **HEADS}
-    expected = train_parts(optimiser, parts, whole, batches, lambda *b: ["core", *used(*b)], clip)
+    expected = unrolled.train_parts(
+        optimiser, parts, whole, batches, lambda *b: ["core", *used(*b)], clip
+    )
     core, bank = trainer.model
     assert_close({"core": core, **bank}, expected, 1e-4)
     for name in set(NAMES).difference(*(used(*batch) for batch in batches)):
@@ -158,7 +160,7 @@ def test_banks_in_stacks_in_banks():
     batches = [("a", "x"), ("b", "x"), ("a", "z"), ("a", "x")]
     trainer = fn.Trainer(model, optax.chain(optax.clip_by_global_norm(0.3), ADAMW), loss)
     used = lambda a, x: [(a, 0, x), (a, 1, x), (a, 1, "z")]
-    expected = train_parts(ADAMW, flat(model), plain, batches, used, 0.3)
+    expected = unrolled.train_parts(ADAMW, flat(model), plain, batches, used, 0.3)
     assert_close(flat(trainer.fit(batches, progress=False).model), expected, 1e-4)
 
 
@@ -169,8 +171,8 @@ def test_entries_that_are_stacks():
     run = lambda layers: apply(apply(apply(apply(X, layers[0]), layers[1]), layers[2]), layers[3])
     batches, lamb = [("a",), ("b",), ("a",)], OPTIMISERS["lamb"]
     trainer = fn.Trainer(model, lamb, lambda m, i: fn.fold(apply, X, m[i]).sum())
-    expected = train_parts(
-        lamb, unstacked(dict(model)), lambda p, i: run(p[i]).sum(), batches, lambda i: i
+    expected = unrolled.train_parts(
+        lamb, unrolled.unstacked(dict(model)), lambda p, i: run(p[i]).sum(), batches, lambda i: i
     )
     assert_close(dict(trainer.fit(batches, progress=False).model), expected, 1e-4)
 
@@ -195,7 +197,7 @@ def test_two_banks_of_different_widths(padded):
     batches = [(n, normal(i, WIDTHS[n]), normal(i + 9, WIDTHS[n])) for i, n in enumerate("abcdab")]
     parts = {name: (model[0][name], model[1][name]) for name in WIDTHS}
     plain = lambda p, name, *xy: reconstruction([{name: x} for x in p[name]], name, *xy)
-    expected = train_parts(optimiser, parts, plain, batches, lambda name, *_: name)
+    expected = unrolled.train_parts(optimiser, parts, plain, batches, lambda name, *_: name)
     if padded:  # with something other than zeros, which must reach nothing
         pad = lambda x: np.pad(x, (0, 5 - len(x)), constant_values=7)
         model, batches = [b.padded() for b in model], [(n, pad(x), pad(y)) for n, x, y in batches]
@@ -235,7 +237,9 @@ def test_entries_come_and_go_while_the_rest_keep_their_state():
     core, bank = trainer.fit(list("adba"), progress=False).model
     plain = lambda parts, i: head(apply(X, parts["core"]), parts[i])
     parts = {"core": layer(20), **{n: HEADS[n] for n in "abcd"}}
-    expected = train_parts(ADAMW, parts, plain, list(zip("bcddadba")), lambda i: ["core", i])
+    expected = unrolled.train_parts(
+        ADAMW, parts, plain, list(zip("bcddadba")), lambda i: ["core", i]
+    )
     assert bank.names == ("b", "d", "a")
     assert_close({"core": core, **bank, "c": expected["c"]}, expected, 1e-4)
 

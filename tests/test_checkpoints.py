@@ -14,8 +14,9 @@ import pytest
 import safetensors.numpy
 
 import funcnets as fn
+from funcnets.testing import assert_close
 
-from .reference import KEY, assert_close
+from .reference import KEY
 from .test_optimisers import same_bits
 
 FORMATS = pathlib.Path(__file__).parent / "formats"
@@ -124,22 +125,6 @@ def test_one_error_lists_every_mismatch(path):
         "scale: in the file only",
         "scales: not in the file, which has scale",
     ]
-
-
-@hypothesis.given(st.data())
-def test_a_damaged_file_is_refused_or_still_right(tmp_path_factory, data):
-    path, tree = tmp_path_factory.mktemp("damage") / "file", [fn.Stack.of([linear(0)] * 2), KEY, 3]
-    fn.save(path, tree)
-    whole = path.read_bytes()
-    at = data.draw(st.integers(0, len(whole) - 1))
-    flipped = bytes([whole[at] ^ data.draw(st.integers(1, 255))]) + whole[at + 1 :]
-    path.write_bytes(whole[:at] + data.draw(st.sampled_from([b"", flipped])))
-    try:
-        loaded = fn.load(path, blank(tree))
-    except ValueError as error:
-        assert str(path) in str(error)
-    else:
-        assert eqx.tree_equal(loaded, tree) and len(path.read_bytes()) == len(whole)
 
 
 def test_a_partial_load_must_find_something(tmp_path):

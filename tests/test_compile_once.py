@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import funcnets as fn
+from funcnets.testing import compilations
 
-from .reference import KEY, compilations, normal
+from .reference import KEY, normal
 
 X = jnp.array([1.0, -2.0])
 SCALE = 2.0
@@ -142,3 +143,19 @@ def test_no_tracer_leaks():
     with jax.checking_leaks():
         for call in CALLS.values():
             assert jnp.isfinite(jax.jit(jax.grad(lambda w: call(w).sum()))(X)).all()  # noqa: B023
+
+
+def test_a_thousand_fresh_closures_leak_nothing():
+    def calls(n):
+        for i in range(n):
+            w = jnp.asarray(np.full(3, i, np.float32))
+            fn.repeat(lambda x, w=w: jnp.sin(x * w), w, 5)
+            if i % 10 == 0:
+                fn.while_loop(lambda x: x.sum() < 0, lambda x, w=w: x + w, w, max_steps=3)
+        gc.collect()
+        return len(jax.live_arrays()), len(gc.get_objects())
+
+    before = calls(100)
+    with compilations(at_most=0):
+        after = calls(1000)
+    assert after[0] <= before[0] and after[1] - before[1] < 500

@@ -12,9 +12,10 @@ import optax
 import pytest
 
 import funcnets as fn
+from funcnets.testing import assert_close, compilations
 
 from . import distributed
-from .reference import KEY, assert_close, compilations, normal
+from .reference import KEY, normal
 
 SIMULATED = jax.default_backend() == "cpu" and jax.device_count() == 8
 on_eight_devices = pytest.mark.skipif(not SIMULATED, reason="runs in the process started below")

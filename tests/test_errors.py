@@ -9,9 +9,9 @@ import optax
 import pytest
 
 import funcnets as fn
+from funcnets.testing._layers import Noisy
 
 from .reference import KEY
-from .strategies import Noisy
 
 X = jnp.ones(4)
 BANK = fn.Bank.of({"mouse7": jnp.ones(2), "rat": jnp.ones(2), "cat": jnp.ones(2)})
@@ -382,6 +382,21 @@ MISTAKES = {
         lambda: trainer(lambda m: 0.0, key=KEY).step(),
         TypeError,
         ["`key` parameter"],
+    ),
+    "too long to unroll": (
+        lambda: fn.repeat(jnp.sin, X, 10**6, unroll=True),
+        ValueError,
+        ["10,000", "unroll=8"],
+    ),
+    "too many static values": (
+        lambda: fn.fold(jnp.add, X, fn.Static(range(10**6))),
+        ValueError,
+        ["2,000", "an array"],
+    ),
+    "endless nesting": (
+        lambda: (f := lambda x: fn.repeat(f, x, 2))(X),
+        RecursionError,
+        ["16 deep"],
     ),
     "fit without an end": (lambda: trainer(lambda m: 0.0).fit(lambda i: ()), TypeError, ["steps="]),
     "fit on one batch": (lambda: trainer(lambda m: 0.0).fit((X, X)), TypeError, ["in a list"]),

@@ -14,8 +14,9 @@ import recycling
 import static_data
 
 import funcnets as fn
+from funcnets.testing import assert_close, compilations, unrolled
 
-from .reference import KEY, assert_close, compilations, normal, python_fold
+from .reference import KEY, normal
 
 
 @pytest.mark.slow
@@ -73,7 +74,7 @@ def test_static_data(capsys):
     layers = fn.Stack(lambda key: fn.nn.Linear(3, 3, key=key), 24, key=KEY)
     steps = list(zip(layers, static_data.PATTERNS, static_data.SIZES, strict=True))
     image = normal(0, 8, 8, 3)
-    assert_close(static_data.run(layers, image), python_fold(static_data.step, image, steps))
+    assert_close(static_data.run(layers, image), unrolled.fold(static_data.step, image, steps))
     static_data.main()
     assert "(32, 32, 3)" in capsys.readouterr().out
 

@@ -10,8 +10,9 @@ import optax
 import pytest
 
 import funcnets as fn
+from funcnets.testing import assert_close, compilations
 
-from .reference import KEY, assert_close, compilations, normal
+from .reference import KEY, normal
 from .test_optimisers import same_bits
 
 QUIET = {"progress": False}

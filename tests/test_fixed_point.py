@@ -8,10 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import funcnets as fn
+from funcnets.testing import assert_close, unrolled
+from funcnets.testing._check import total
+from funcnets.testing._layers import WIDTH
 
 from . import strategies as some
-from .reference import KEY, assert_close, normal, python_repeat, scratch_bytes
-from .strategies import WIDTH, call, total, transformed
+from .reference import KEY, normal, scratch_bytes
+from .strategies import transformed
 
 SOLVERS = [None, fn.Anderson(), optimistix.Newton(rtol=1e-6, atol=1e-6)]
 
@@ -86,7 +89,7 @@ def test_implicit_derivatives_equal_long_unrolling(make, solver, nesting):
     def program(solve):
         def run(module, x):
             def f(z):
-                h = 0.15 * jnp.tanh(call(module, z["h"] + x, KEY)) + 0.1 * z["mean"]
+                h = 0.15 * jnp.tanh(unrolled.call(module, z["h"] + x, KEY)) + 0.1 * z["mean"]
                 return {"h": h, "mean": z["h"].mean(), "label": z["label"]}
 
             return solve(f, {"h": jnp.zeros(WIDTH), "mean": 0.0, "label": jnp.int32(7)})
@@ -96,7 +99,7 @@ def test_implicit_derivatives_equal_long_unrolling(make, solver, nesting):
         return by_module, transformed(lambda x: run(module, x), nesting)(x)
 
     ours = lambda f, init: fn.fixed_point(f, init, solver=solver).value
-    assert_close(program(ours), program(lambda f, init: python_repeat(f, init, 25)))
+    assert_close(program(ours), program(lambda f, init: unrolled.repeat(f, init, 25)))
 
 
 def equilibrium(w, x, **options):
@@ -121,7 +124,7 @@ def test_derivatives_equal_finite_differences(solver):
 def test_default_tolerances_suit_the_dtype(dtype, solver, gain):
     w, x = normal(0, 128, 128, dtype=dtype) * (gain / 128**0.5), normal(1, 32, 128, dtype=dtype)
     z, pull = jax.vjp(lambda x: equilibrium(w, x, solver=solver).value, x)
-    wide = lambda x: python_repeat(lambda z: jnp.tanh(z @ w.astype(float) + x), 0 * x, 100)
+    wide = lambda x: unrolled.repeat(lambda z: jnp.tanh(z @ w.astype(float) + x), 0 * x, 100)
     exact, pull_exact = jax.vjp(wide, x.astype(float))
     assert z.dtype == dtype
     actual = z.astype(float), pull(jnp.ones_like(z))[0].astype(float)
@@ -177,7 +180,7 @@ def test_a_stack_and_a_while_loop_inside_the_map():
         lambda f: fn.fixed_point(f, jnp.zeros(3)).value,
         lambda f, x: fn.repeat(f, x, 2, max_steps=4),
     )
-    python = lambda f: python_repeat(f, jnp.zeros(3), 20), lambda f, x: f(f(x))
+    python = lambda f: unrolled.repeat(f, jnp.zeros(3), 20), lambda f, x: f(f(x))
     assert_close(*(jax.value_and_grad(run, 2)(*how, stack) for how in (ours, python)))
 
 

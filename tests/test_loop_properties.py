@@ -7,18 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import funcnets as fn
+from funcnets.testing import assert_close, unrolled
+from funcnets.testing._check import total
+from funcnets.testing._layers import WIDTH, Noisy
 
 from . import strategies as some
-from .reference import (
-    KEY,
-    assert_close,
-    normal,
-    python_fold,
-    python_repeat,
-    python_scan,
-    stacked,
-)
-from .strategies import WIDTH, call, numbers_as_arrays, total, transformed
+from .reference import KEY, normal
+from .strategies import numbers_as_arrays, transformed
 
 
 def noise(key):
@@ -33,8 +28,8 @@ def test_scan_under_transforms(make, n, key, reverse, options, nesting):
     def program(loop):
         def run(w):
             def f(carry, x, key=None):
-                h = call(x["layer"], carry["h"] * w + x["data"] + noise(key), KEY)
-                h = jnp.tanh(call(carry["module"], h, KEY))
+                h = unrolled.call(x["layer"], carry["h"] * w + x["data"] + noise(key), KEY)
+                h = jnp.tanh(unrolled.call(carry["module"], h, KEY))
                 new = {**carry, "h": h, "sum": carry["sum"] + h.sum(), "count": carry["count"] + 1}
                 return new, (h, carry["count"])
 
@@ -48,8 +43,8 @@ def test_scan_under_transforms(make, n, key, reverse, options, nesting):
 
     def python(f, init, data):
         xs = [{"layer": layers[i], "data": data[i]} for i in range(n)]
-        carry, ys = python_scan(f, init, xs, key=key, reverse=reverse)
-        return carry, stacked(ys) if n else (jnp.zeros((0, WIDTH)), jnp.zeros(0, int))
+        carry, ys = unrolled.scan(f, init, xs, key=key, reverse=reverse)
+        return carry, unrolled.stacked(ys) if n else (jnp.zeros((0, WIDTH)), jnp.zeros(0, int))
 
     assert_close(program(ours), program(python))
 
@@ -58,15 +53,7 @@ scalars = st.sampled_from([0.5, 1, True])
 dtypes = st.sampled_from([jnp.float32, jnp.bfloat16, jnp.float16, jnp.int32, jnp.complex64])
 arrays = st.builds(lambda s, d: jnp.full(s, 2, d), st.sampled_from([(), (2,), (1, 3)]), dtypes)
 weak_arrays = st.just(jnp.full(2, 0.5))
-carries = st.recursive(
-    scalars | arrays | weak_arrays,
-    lambda leaves: (
-        st.tuples(leaves, leaves)
-        | st.lists(leaves | st.none(), min_size=1, max_size=2)
-        | st.dictionaries(st.sampled_from("ab"), leaves, min_size=1)
-    ),
-    max_leaves=4,
-)
+carries = fn.testing.strategies.pytrees(scalars | arrays | weak_arrays)
 
 
 @given(carries, dtypes, some.lengths.filter(bool), st.booleans(), some.speed_options)
@@ -79,8 +66,8 @@ def test_any_carry_is_promoted_as_in_python(init, dtype, n, reverse, options):
         return loop(f, xs)
 
     def python(f, xs):
-        carry, ys = python_scan(f, init, list(xs), reverse=reverse)
-        return carry, stacked(ys)
+        carry, ys = unrolled.scan(f, init, list(xs), reverse=reverse)
+        return carry, unrolled.stacked(ys)
 
     ours = lambda f, xs: fn.scan(f, init, xs, reverse=reverse, **options)
     assert_close(run(ours, xs), run(python, xs))
@@ -101,14 +88,14 @@ def test_any_carry_is_promoted_as_in_python(init, dtype, n, reverse, options):
 def test_repeat(make, n, grad_steps, key, reverse, options, nesting):
     def program(repeat, **options):
         def run(module, x):
-            f = lambda h, key=None: jnp.tanh(call(module, h + x + noise(key), KEY))
+            f = lambda h, key=None: jnp.tanh(unrolled.call(module, h + x + noise(key), KEY))
             return repeat(f, x, n, grad_steps=grad_steps, key=key, reverse=reverse, **options)
 
         module, x = make(KEY), normal(0, WIDTH)
         by_module = eqx.filter_grad(lambda module: total(run(module, x)))(module)
         return by_module, transformed(lambda x: run(module, x), nesting)(x)
 
-    assert_close(program(fn.repeat, **options), program(python_repeat))
+    assert_close(program(fn.repeat, **options), program(unrolled.repeat))
 
 
 OPERATIONS = {
@@ -145,40 +132,23 @@ def test_static_values_and_changing_shapes(period, repeats, tail, key, reverse, 
         return fn.scan(f, init, (fn.Static(names), ws), key=key, reverse=reverse, **options)
 
     def python(f, init, ws):
-        x, ys = python_scan(f, init, list(zip(names, ws, strict=True)), key=key, reverse=reverse)
-        return x, stacked(ys)
+        x, ys = unrolled.scan(f, init, list(zip(names, ws, strict=True)), key=key, reverse=reverse)
+        return x, unrolled.stacked(ys)
 
     assert_close(program(ours), program(python))
 
 
-@given(some.makers, st.integers(0, 3), st.integers(0, 3), some.speed_options, some.nestings)
-def test_loops_nest(make, inner, outer, options, nesting):
-    layers = [make(k) for k in jax.random.split(KEY, 2)]
-    stack = fn.Stack.of(layers, **options)
-
-    def ours(x):
-        refine = lambda h, key: jnp.tanh(stack(h, key=key))
-        f = lambda h, w, key: fn.repeat(refine, h * w + x, inner, key=key, **options)
-        return fn.fold(f, x, normal(0, outer), key=KEY, **options)
-
-    def python(x):
-        apply = lambda h, layer, key: call(layer, h, key)
-        refine = lambda h, key: jnp.tanh(python_fold(apply, h, layers, key=key))
-        f = lambda h, w, key: python_repeat(refine, h * w + x, inner, key=key)
-        return python_fold(f, x, list(normal(0, outer)), key=KEY)
-
-    x = normal(1, WIDTH)
-    assert_close(transformed(ours, nesting)(x), transformed(python, nesting)(x))
-
-
 def own_scan(stack, x):
     arrays, rebuild = stack.partition()
-    body = lambda x, step: (call(rebuild(step[0]), x, jax.random.fold_in(KEY, step[1])), None)
+    body = lambda x, step: (
+        unrolled.call(rebuild(step[0]), x, jax.random.fold_in(KEY, step[1])),
+        None,
+    )
     return jax.lax.scan(body, x, (arrays, jnp.arange(len(stack))))[0]
 
 
 def own_fori_loop(stack, x):
-    body = lambda i, x: call(stack[i], x, jax.random.fold_in(KEY, i))
+    body = lambda i, x: unrolled.call(stack[i], x, jax.random.fold_in(KEY, i))
     return jax.lax.fori_loop(0, len(stack), body, x)
 
 
@@ -191,8 +161,10 @@ def own_fori_loop(stack, x):
 def test_stack_equals_its_list(make, n, options, run):
     stack = fn.Stack(make, n, key=KEY, **options)
     layers = [make(k) for k in jax.random.split(KEY, n)]
-    assert_close(stack, layers, tolerance=1e-6)
-    python = lambda layers, x: python_fold(lambda x, f, key: call(f, x, key), x, layers, key=KEY)
+    assert_close(stack, layers, rtol=1e-6)
+    python = lambda layers, x: unrolled.fold(
+        lambda x, f, key: unrolled.call(f, x, key), x, layers, key=KEY
+    )
     x = normal(0, WIDTH)
     both = lambda run: eqx.filter_value_and_grad(lambda pair: total(run(*pair)))
     value, (gradient, by_x) = eqx.filter_jit(both(run))((stack, x))
@@ -202,7 +174,7 @@ def test_stack_equals_its_list(make, n, options, run):
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=5), st.permutations("abcd"), some.nestings)
 def test_bank_equals_its_dict(picks, order, nesting):
-    entries = {name: some.Noisy(jax.random.key(ord(name))) for name in "abcd"}
+    entries = {name: Noisy(jax.random.key(ord(name))) for name in "abcd"}
     names = ["abcd"[i] for i in picks]
     ids = fn.Bank.of(entries).id(names)
     bank = fn.Bank.of({name: entries[name] for name in order})

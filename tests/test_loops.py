@@ -5,16 +5,9 @@ import numpy as np
 import pytest
 
 import funcnets as fn
+from funcnets.testing import assert_close, unrolled
 
-from .reference import (
-    KEY,
-    assert_close,
-    code_size,
-    normal,
-    python_repeat,
-    python_scan,
-    scratch_bytes,
-)
+from .reference import KEY, code_size, normal, scratch_bytes
 
 
 def test_scalar_layers():
@@ -45,7 +38,7 @@ def test_bfloat16_meets_float32_after_the_first_step():
 def test_a_dtype_passes_slowly_along_the_carry():
     f = lambda c: (c[0] * jnp.float32(2), *c[:-1])
     init = tuple(jnp.bfloat16(i + 1) for i in range(6))
-    assert_close(fn.repeat(f, init, 9), python_repeat(f, init, 9))
+    assert_close(fn.repeat(f, init, 9), unrolled.repeat(f, init, 9))
 
 
 def test_a_python_zero_broadcasts():
@@ -87,7 +80,7 @@ def test_numpy_inputs_and_keys_as_data():
     keys = jax.random.split(KEY, 3)
     f = lambda c, key: (c + jax.random.normal(key), key)
     carry, ys = fn.scan(f, np.zeros(()), keys)
-    assert_close(carry, python_scan(f, jnp.zeros(()), list(keys))[0])
+    assert_close(carry, unrolled.scan(f, jnp.zeros(()), list(keys))[0])
     assert (ys == keys).all()
     assert isinstance(fn.scan(lambda c, x: (c, x), None, np.arange(3))[1], jax.Array)
 
@@ -117,7 +110,7 @@ def test_nested_remat_at_any_length(n, reverse):
         return carry + ys @ xs
 
     def python(xs):
-        carry, ys = python_scan(f, xs[0], list(xs), key=KEY, reverse=reverse)
+        carry, ys = unrolled.scan(f, xs[0], list(xs), key=KEY, reverse=reverse)
         return carry + jnp.stack(ys) @ xs
 
     assert_close(jax.value_and_grad(ours)(normal(0, n)), jax.value_and_grad(python)(normal(0, n)))

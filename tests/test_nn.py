@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import funcnets as fn
+from funcnets.testing import assert_close, unrolled
 
 from . import strategies as some
-from .reference import KEY, assert_close, normal, python_fold
+from .reference import KEY, normal
 
 
 def test_inference_mode_keeps_plain_transforms_working():
@@ -180,7 +181,7 @@ def test_cached_decoding_equals_the_full_pass(kv_heads, rotary_base, batch, prom
         rest = fn.scan(step, cache, jnp.moveaxis(x[..., prompt:, :], -2, 0))[1]
         return jnp.concatenate([first, *rest], axis=-2)
 
-    full = lambda x: python_fold(lambda x, layer: layer(x, is_causal=True), x, layers)
+    full = lambda x: unrolled.fold(lambda x, layer: layer(x, is_causal=True), x, layers)
     both = lambda f: jax.jit(lambda x: (f(x), jax.grad(lambda x: some.total(f(x)))(x)))
     x = normal(0, *batch, 6, 8)
     assert_close(both(cached)(x), both(full)(x))

@@ -8,8 +8,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import funcnets as fn
+from funcnets.testing import assert_close
 
-from .reference import KEY, assert_close, normal
+from .reference import KEY, normal
 from .twins import assert_twins, batches, by_path, dtypes, floats, nnx
 
 

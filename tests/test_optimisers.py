@@ -10,9 +10,9 @@ import optax
 import pytest
 
 import funcnets as fn
+from funcnets.testing import assert_close, unrolled
 
-from .reference import KEY, assert_close, code_size, normal, unstacked
-from .unrolled import train_lists
+from .reference import KEY, code_size, normal
 
 matrices = lambda tree: jax.tree.map(lambda x: x.ndim > 1, tree)
 by_path = lambda f: lambda tree: jax.tree.map_with_path(lambda path, _: f(path), tree)
@@ -115,7 +115,7 @@ def same_bits(a, b):
 )
 def test_a_stack_trains_as_its_list(name):
     optimiser, model = (FLAT | OTHERS)[name], network(6)
-    expected = train_lists(optimiser, unstacked(model), loss, BATCHES)
+    expected = unrolled.train(optimiser, unrolled.unstacked(model), loss, BATCHES)
     assert_close(trained(model, optimiser).model, expected, 1e-4)
 
 
@@ -152,7 +152,7 @@ def test_any_freezing_equals_leaving_those_arrays_out(name, frozen, head, hand_w
     end = (
         by_hand(start, fn.per_layer(optimiser)) if hand_written else trained(start, optimiser).model
     )
-    expected = train_lists(optimiser, unstacked(model), loss, BATCHES, free)
+    expected = unrolled.train(optimiser, unrolled.unstacked(model), loss, BATCHES, free)
     assert_close(fn.unfreeze(end), expected, 1e-4)
     assert same_bits(chosen(fn.unfreeze(end)), chosen(model))
 
@@ -164,7 +164,7 @@ def test_stacks_in_stacks_and_rolled_lists():
     arrays, rest = eqx.partition(layers, eqx.is_array)
     free = jax.tree.map_with_path(lambda path, _: path[0].idx >= 4, arrays)
     optimiser = FLAT["lamb, clipped"]
-    expected = train_lists(
+    expected = unrolled.train(
         optimiser, arrays, lambda m, x: run(eqx.combine(m, rest), x), BATCHES, free
     )
     rolled = fn.freeze(fn.roll(layers), lambda m: [m[i] for i in range(4)])
@@ -176,7 +176,7 @@ def test_a_mask_shaped_like_the_model():
     model = network(5)
     mask = jax.tree.map_with_path(lambda path, _: path[-1].key == "w", model)
     lamb = lambda mask: optax.lamb(0.05, weight_decay=1.0, mask=mask)
-    expected = train_lists(lamb(matrices), unstacked(model), loss, BATCHES)
+    expected = unrolled.train(lamb(matrices), unrolled.unstacked(model), loss, BATCHES)
     assert_close(trained(model, lamb(mask)).model, expected, 1e-4)
 
 
@@ -189,7 +189,7 @@ def test_rates_by_layer(how):
     optimiser = fn.per_layer(optax.lamb(0.05), rates=pairs)
     optimiser = optax.chain(optimiser) if how == "chained" else optimiser
     end = by_hand(model, optimiser) if how == "by hand" else trained(model, optimiser).model
-    assert_close(end, train_lists(each, unstacked(model), loss, BATCHES), 1e-4)
+    assert_close(end, unrolled.train(each, unrolled.unstacked(model), loss, BATCHES), 1e-4)
 
 
 def test_a_hand_written_line_search():
@@ -199,7 +199,7 @@ def test_a_hand_written_line_search():
     step = lambda m: optimiser.update(
         grad, optimiser.init(m), m, value=value, grad=grad, value_fn=value_fn
     )
-    expected = train_lists(optax.lbfgs(), unstacked(model), loss, BATCHES[:1])
+    expected = unrolled.train(optax.lbfgs(), unrolled.unstacked(model), loss, BATCHES[:1])
     assert_close(optax.apply_updates(model, jax.jit(step)(model)[0]), expected, 1e-4)
 
 

@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import funcnets as fn
+from funcnets.testing import assert_close, unrolled
+from funcnets.testing._check import total
 
 from . import strategies as some
-from .reference import KEY, assert_close, normal, python_scan, scratch_bytes, stacked
-from .strategies import total
+from .reference import KEY, normal, scratch_bytes
 
 
 @pytest.mark.parametrize("padding", [99.0, np.nan])
@@ -54,11 +55,13 @@ def test_padding_reaches_no_value_or_gradient(lengths, key, reverse, options, ho
 
     def python(w, xs, n):
         steps = [(xs[i], names[i]) if static else xs[i] for i in range(n)]
-        h, ys = python_scan(body(w), w[0], steps, key=key, reverse=reverse)
+        h, ys = unrolled.scan(body(w), w[0], steps, key=key, reverse=reverse)
         return h, jnp.stack(ys + [jnp.zeros(2)] * (5 - n))
 
     mapped = lambda f: lambda w, data: jax.vmap(f, (None, 0, 0))(w, data, jnp.array(lengths))
-    looped = lambda f: lambda w, data: stacked([f(w, data[i], n) for i, n in enumerate(lengths)])
+    looped = lambda f: (
+        lambda w, data: unrolled.stacked([f(w, data[i], n) for i, n in enumerate(lengths)])
+    )
     gradient = lambda f: jax.value_and_grad(lambda *args: total(f(*args)), (0, 1))
     compose = {
         "grad of vmap": lambda batch, f: gradient(batch(f)),

@@ -7,16 +7,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import funcnets as fn
+from funcnets.testing import assert_close
+from funcnets.testing._check import total
+from funcnets.testing._layers import WIDTH, Noisy
 
 from . import strategies as some
-from .reference import KEY, assert_close, code_size, normal
-from .strategies import WIDTH, total
+from .reference import KEY, code_size, normal
 from .test_stack import Counting, Scale
 
 X = normal(0, WIDTH)
 KINDS = {
     "g": some.Gated,
-    "n": some.Noisy,
+    "n": Noisy,
     "m": some.mlp,
     "t": lambda key: jnp.tanh,
     "d": lambda key: eqx.nn.Dropout(0.25),

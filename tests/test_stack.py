@@ -10,9 +10,10 @@ import optax
 import pytest
 
 import funcnets as fn
+from funcnets.testing import assert_close, compilations, unrolled
+from funcnets.testing._layers import WIDTH, Attention, Gated, Noisy, mlp
 
-from .reference import KEY, assert_close, code_size, compilations, normal, python_fold
-from .strategies import WIDTH, Attention, Gated, Noisy, mlp
+from .reference import KEY, code_size, normal
 
 X = normal(0, WIDTH)
 KEYS = jax.random.split(KEY, 5)
@@ -23,7 +24,7 @@ def linear(key):
 
 
 def in_order(layers, x):
-    return python_fold(lambda x, layer: layer(x), x, list(layers))
+    return unrolled.fold(lambda x, layer: layer(x), x, list(layers))
 
 
 class Scale(eqx.Module):
@@ -115,11 +116,11 @@ def test_editing():
 def test_stacks_nest():
     inner = lambda key: fn.Stack(Noisy, 2, key=key)
     expected = [[Noisy(k) for k in jax.random.split(key, 2)] for key in KEYS]
-    run = lambda x, layers, key: python_fold(lambda x, f, key: f(x, key=key), x, layers, key=key)
+    run = lambda x, layers, key: unrolled.fold(lambda x, f, key: f(x, key=key), x, layers, key=key)
     for stack in fn.Stack(inner, 5, key=KEY), fn.Stack.of(map(inner, KEYS)):
         assert_close(stack, expected)
         assert_close(
-            jax.jit(lambda s: s(X, key=KEY))(stack), python_fold(run, X, expected, key=KEY)
+            jax.jit(lambda s: s(X, key=KEY))(stack), unrolled.fold(run, X, expected, key=KEY)
         )
         assert jax.tree.structure(stack[1]) == jax.tree.structure(inner(KEY))
         edited = stack.at[1].set(stack[1].at[0].set(expected[4][1]))
@@ -134,7 +135,7 @@ def test_plain_transforms_accept_a_stack_in_either_mode(make):
     for stack in training, inference:
         assert_close(jax.jit(jax.value_and_grad(run))(stack), eqx.filter_value_and_grad(run)(stack))
     layers = eqx.nn.inference_mode([make(key) for key in jax.random.split(KEY, 3)])
-    assert_close(inference(X, key=KEY), python_fold(lambda x, f: f(x, key=KEY), X, layers))
+    assert_close(inference(X, key=KEY), unrolled.fold(lambda x, f: f(x, key=KEY), X, layers))
     back = eqx.nn.inference_mode(inference, False)
     assert jax.tree.structure(back) == jax.tree.structure(training)
 
@@ -214,7 +215,7 @@ def test_per_layer_dropout_rates_are_used_and_never_trained(dropout, rates):
     make = lambda key, rate: Dropped(linear(key), dropout(rate))
     stack = fn.Stack(make, 3, xs=rates, key=KEY)
     layers = list(map(make, jax.random.split(KEY, 3), rates))
-    assert_close(stack(X, key=KEY), python_fold(lambda x, f, key: f(x, key), X, layers, key=KEY))
+    assert_close(stack(X, key=KEY), unrolled.fold(lambda x, f, key: f(x, key), X, layers, key=KEY))
     loss = lambda stack, key: stack(X, key=key).sum()
     trained = fn.Trainer(stack, optax.adamw(0.1, weight_decay=1.0), loss, key=KEY).step()[0].model
     assert_close([layer.dropout for layer in trained], [layer.dropout for layer in layers], 1e-9)

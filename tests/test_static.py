@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import funcnets as fn
+from funcnets.testing import assert_close, unrolled
 
-from .reference import KEY, assert_close, code_size, normal, python_fold, scratch_bytes
+from .reference import KEY, code_size, normal, scratch_bytes
 
 
 def test_the_body_sees_each_distinct_value_once():
@@ -30,7 +31,7 @@ def test_beside_stacks_arrays_and_other_statics():
     f = lambda x, s: s[1](einops.rearrange(x, s[0])) * s[2] + s[3]
     steps = list(zip(patterns, stack, signs, normal(0, 6), strict=True))
     ours = fn.fold(f, normal(1, 3, 3), (fn.Static(patterns), stack, fn.Static(signs), normal(0, 6)))
-    assert_close(ours, python_fold(f, normal(1, 3, 3), steps))
+    assert_close(ours, unrolled.fold(f, normal(1, 3, 3), steps))
 
 
 def test_values_that_hold_parameters_get_gradients():
@@ -82,7 +83,7 @@ def test_code_grows_with_distinct_values_not_steps(name):
     run = lambda n: lambda x: fn.fold(resize, x, fn.Static(SCHEDULES[name](n))).sum()
     x = normal(0, 4, 4)
     assert code_size(jax.grad(run(5000)), x) <= 1.1 * code_size(jax.grad(run(20)), x)
-    python = lambda x: python_fold(resize, x, SCHEDULES[name](20)).sum()
+    python = lambda x: unrolled.fold(resize, x, SCHEDULES[name](20)).sum()
     assert_close(jax.value_and_grad(run(20))(x), jax.value_and_grad(python)(x))
 
 

@@ -6,9 +6,10 @@ import optax
 import pytest
 
 import funcnets as fn
+from funcnets.testing import assert_close, compilations, unrolled
+from funcnets.testing._layers import WIDTH, Gated, Noisy
 
-from .reference import KEY, assert_close, compilations, normal, python_fold
-from .strategies import WIDTH, Gated, Noisy, call
+from .reference import KEY, normal
 
 X = normal(0, WIDTH)
 SCALE = 1.0
@@ -28,8 +29,8 @@ def test_steps_equal_a_plain_optax_loop_on_the_list(make, optimiser):
     trainer = fn.Trainer(stack, optimiser, lambda m, x, key: jnp.sin(m(x, key=key)).sum(), key=KEY)
     layers = list(stack)
     state = optimiser.init(eqx.filter(layers, eqx.is_inexact_array))
-    apply = lambda x, layer, key: call(layer, x, key)
-    loss = lambda m, key: jnp.sin(python_fold(apply, X, m, key=key)).sum()
+    apply = lambda x, layer, key: unrolled.call(layer, x, key)
+    loss = lambda m, key: jnp.sin(unrolled.fold(apply, X, m, key=key)).sum()
     for i in range(3):
         value, gradients = eqx.filter_value_and_grad(loss)(layers, jax.random.fold_in(KEY, i))
         updates, state = optimiser.update(

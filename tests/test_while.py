@@ -10,18 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import funcnets as fn
+from funcnets.testing import assert_close, compilations, unrolled
+from funcnets.testing._check import total
+from funcnets.testing._layers import WIDTH
 
 from . import strategies as some
-from .reference import (
-    KEY,
-    assert_close,
-    compilations,
-    normal,
-    python_repeat,
-    python_while,
-    scratch_bytes,
-)
-from .strategies import WIDTH, call, total, transformed
+from .reference import KEY, normal, scratch_bytes
+from .strategies import transformed
 
 
 def grow(w, start=1.0, **options):
@@ -75,7 +70,9 @@ def test_while_loop_equals_python(make, steps, cap, key, nesting):
         def run(module, x):
             def f(carry, key=None):
                 noise = 0.0 if key is None else jax.random.uniform(key)
-                h = 0.9 * carry["h"] + 0.1 * jnp.tanh(call(module, carry["h"] + x + noise, KEY))
+                h = 0.9 * carry["h"] + 0.1 * jnp.tanh(
+                    unrolled.call(module, carry["h"] + x + noise, KEY)
+                )
                 return {"h": h, "sum": carry["sum"] + h.mean() / 10, "i": carry["i"] + 1}
 
             result = loop(
@@ -88,7 +85,7 @@ def test_while_loop_equals_python(make, steps, cap, key, nesting):
         return by_module, transformed(lambda x: run(module, x), nesting)(x)
 
     ours = lambda *args, **options: fn.while_loop(*args, throw=False, **options)
-    assert_close(program(ours), program(python_while))
+    assert_close(program(ours), program(unrolled.while_loop))
 
 
 def descend(loop, w, x, floor):
@@ -104,7 +101,7 @@ def descend(loop, w, x, floor):
 def test_each_example_stops_alone_and_its_nans_stay_out(starts, how):
     xs, floors, w = jnp.array(starts), 1 + jnp.arange(len(starts)) / 8, jnp.float32(0.9)
     ours = lambda *args: descend(fn.while_loop, *args)
-    python = lambda *args: descend(python_while, *args)
+    python = lambda *args: descend(unrolled.while_loop, *args)
     mapped = jax.vmap(ours, (None, 0, 0))
     looped = lambda w, xs, floors, f=python: stack(
         [f(w, *pair) for pair in zip(xs, floors, strict=True)]
@@ -232,7 +229,7 @@ def test_repeat_with_a_traced_count(n, grad_steps, key, reverse, remat, dtype, n
     ours = lambda f, x, **kw: jax.jit(lambda n: fn.repeat(f, x, n, max_steps=5, remat=remat, **kw))(
         n
     )
-    python = lambda f, x, **kw: python_repeat(f, x, n, **kw)
+    python = lambda f, x, **kw: unrolled.repeat(f, x, n, **kw)
     assert_close(program(ours), program(python), None if dtype == jnp.float32 else 4e-2)
 
 
@@ -262,7 +259,7 @@ def test_a_random_recycling_count_does_not_compile():
     with compilations() as events:
         models = [(trainer.step(n)[0].model, loss(stack, n)) for n in (2, 5, 8)]
     assert not events
-    gradient = jax.grad(lambda stack: python_repeat(stack, x, 5, grad_steps=1).sum())(stack)
+    gradient = jax.grad(lambda stack: unrolled.repeat(stack, x, 5, grad_steps=1).sum())(stack)
     assert_close(models[1][0], jax.tree.map(lambda p, g: p - 0.1 * g, stack, gradient))
 
 
@@ -272,7 +269,7 @@ def test_while_loops_nest():
         return loop(lambda x: x < 30, inner, w, max_steps=50).value
 
     both = lambda loop: jax.value_and_grad(lambda w: run(loop, w))(jnp.float32(1.3))
-    assert_close(both(fn.while_loop), both(python_while))
+    assert_close(both(fn.while_loop), both(unrolled.while_loop))
 
 
 def test_a_loop_that_does_not_throw_exports():
@@ -286,4 +283,4 @@ def test_a_key_in_the_carry():
         return repeat(f, (0.0, KEY), 70)[0]
 
     ours = lambda w: run(lambda *args: fn.repeat(*args, max_steps=5000), w)
-    assert_close(jax.vmap(jax.grad(ours))(jnp.ones(2))[1], run(python_repeat, 1.0))
+    assert_close(jax.vmap(jax.grad(ours))(jnp.ones(2))[1], run(unrolled.repeat, 1.0))

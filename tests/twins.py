@@ -6,7 +6,9 @@ import jax.numpy as jnp
 import pytest
 from hypothesis import strategies as st
 
-from .reference import assert_close, normal
+from funcnets.testing import assert_close
+
+from .reference import normal
 
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 

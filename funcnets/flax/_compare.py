@@ -14,7 +14,7 @@ from jaxtyping import PyTree
 
 from .. import nn
 from ..tree import unwrap
-from ._definitions import is_linen
+from ._definition import is_linen
 from ._plan import Plan
 from ._port import Ported, layers_of
 from ._record import Call, Recording, record_flax, record_ours
@@ -32,7 +32,7 @@ class Comparison:
     `layer` is our path of the first that diverges, or "output" if no layer does but the result.
 
     >>> print(fn.flax.Comparison(None, (), 0.0))
-    The models agree: their outputs differ by 0 of the largest value.
+    The models agree. Their outputs are within 0 of the largest value.
     """
 
     layer: str | None
@@ -43,10 +43,10 @@ class Comparison:
         return not self.differences
 
     def __repr__(self) -> str:
-        head = (
-            f"The models {'agree' if self else 'differ'}: their outputs differ by {self.error:.2g}"
+        outputs = f"Their outputs are within {self.error:.2g} of the largest value."
+        return "\n  ".join(
+            [f"The models {'agree' if self else 'differ'}. {outputs}", *self.differences]
         )
-        return "\n  ".join([f"{head} of the largest value.", *self.differences])
 
 
 def compare(
@@ -87,18 +87,20 @@ def compare(
     twin |= {
         path: other for path, other in owners.items() if path in twin and other in theirs.modules
     }
-    layer, cause = _first_divergence(ours, theirs, {p: twin[p] for p in owners if p in twin}, rtol)
+    paired = {path: twin[path] for path in owners if path in twin}
+    layer, cause = _first_divergence(ours, theirs, paired, rtol)
 
-    shapes = [[x.shape for x in side.output] for side in (ours, theirs)]
-    error = (
-        max(map(_error, ours.output, theirs.output), default=0.0)
-        if shapes[0] == shapes[1]
-        else np.inf
-    )
+    forms = [[(*keys, x.shape) for keys, x in side.output] for side in (ours, theirs)]
+    errors = (_error(a, b) for (_, a), (_, b) in zip(ours.output, theirs.output, strict=True))
+    error = float(np.max(list(errors))) if forms[0] == forms[1] else np.inf
     if layer is None and not error <= rtol:
-        layer, cause = "output", "every layer agrees, so the cause comes after the last"
-        if shapes[0] != shapes[1]:
-            cause = f"our outputs have shapes {shapes[0]}, but Flax's have {shapes[1]}"
+        layer, cause = (
+            "output",
+            _unequal_calls(ours, theirs, paired)
+            or "every layer agrees, so the cause comes after the last",
+        )
+        if forms[0] != forms[1]:
+            cause = f"our outputs have the keys and shapes {forms[0]}, but Flax's have {forms[1]}"
     differences = [
         *([cause] if cause else []),
         *itertools.islice(_weights(model, plan, rtol), 10),
@@ -126,7 +128,7 @@ def _first_divergence(
         if (error := _error(call.output, other.output)) <= rtol or error == np.inf:
             continue
         name = f"{_ours(call.path)}, Flax's {_theirs(other.path)}, diverges first, by {error:.2g}"
-        if not rtol < _error(call.input, other.input) < np.inf:
+        if (given := _error(call.input, other.input)) <= rtol or given == np.inf:
             return ".".join(call.path), f"{name}, though its input agrees"
         sooner = min(pairs[i:], key=lambda pair: pair[1])
         if sooner[1] < position and _error(call.input, sooner[2].input) <= rtol:
@@ -139,6 +141,15 @@ def _first_divergence(
         before = f"after {_ours(pairs[i - 1][0].path)}" if i else "before any layer"
         return ".".join(call.path), f"{name}: its input differs, so the cause comes {before}"
     return None, None
+
+
+def _unequal_calls(ours: Recording, theirs: Recording, twin: Mapping[Parts, Parts]) -> str | None:
+    own = collections.Counter(twin.get(call.path) for call in ours.calls)
+    other = collections.Counter(call.path for call in theirs.calls)
+    for path, flax in twin.items():
+        if own[flax] != other[flax]:
+            calls = f"Flax calls {_theirs(flax)} {other[flax]} times"
+            return f"{calls}, but we call {_ours(path)} {own[flax]}"
 
 
 def _weights(model: PyTree, plan: Plan, rtol: float) -> Iterator[str]:
@@ -178,7 +189,7 @@ _UNKNOWN = object()
 
 def _comparable(name: str, value: Any) -> Any:
     """One spelling for each setting: 2, (2, 2) and [(2, 2), (2, 2)] are the same padding."""
-    if value is _UNKNOWN or name in ("name", "inference"):
+    if value is _UNKNOWN or name in ("name", "inference", "rate"):
         return _UNKNOWN
     if name == "dtype":
         return jnp.dtype(value or jnp.float32)
@@ -233,7 +244,8 @@ def _error(ours: Any, theirs: Any) -> float:
     finite = np.isfinite(theirs)
     if (np.isfinite(ours) != finite).any():
         return np.nan
-    largest = np.abs(theirs[finite]).max(initial=np.finfo(np.float32).tiny)
+    masked = (ours == theirs) & (np.abs(theirs) >= 1e4)  # such logits would hide all the others
+    largest = np.abs(theirs[finite & ~masked]).max(initial=np.finfo(np.float32).tiny)
     return min(float(np.abs(ours[finite] - theirs[finite]).max(initial=0)) / float(largest), 1e30)
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..train import Trainer, is_array, listed, named_leaves
-from ._rules import Rules, parts_of
-from ._source import Parts, Source, is_passing
+from ._rules import Match, Rules, parts_of
+from ._source import Parts, Source, is_passing, spelling
 
 
 class Link(NamedTuple):
@@ -65,17 +65,20 @@ class Plan:
         }
         root = "model" if self.is_trainer else ""
         self.in_model = {n.removeprefix(root).lstrip(".") for n in kinds if n.startswith(root)}
+        expected = [*source.of_model, *(source.optimiser.values() if self.is_trainer else ())]
+        self.left_out = set(filter(self._ignores_theirs, expected))
+        # Of two collections with the same names, as parameters and their average, the first wins.
+        self.model = {
+            name: path for name, path in reversed(source.model) if path not in self.left_out
+        }
         wanted: dict[Parts, list[_Wanted]] = collections.defaultdict(list)
         for name, kind in kinds.items():
             if found := self._find(name, kind):
                 wanted[found[0]].append(found[1])
         for path, parts in wanted.items():
             self._link(path, parts)
-        expected = [*source.of_model, *(source.optimiser.values() if self.is_trainer else ())]
         self.unused = [
-            p
-            for p in expected
-            if p not in wanted and not self._ignores("/".join(p[source.start :]), "/".join(p))
+            path for path in expected if path not in wanted and path not in self.left_out
         ]
 
     def check(self, action: str) -> None:
@@ -120,15 +123,30 @@ class Plan:
             )
         # A dropout rate, a wrapped module's cache and a trainer's key are not Flax's to give.
         ours = name.endswith("rate.value") or ".collections.cache." in name or section == "key"
-        if ours or is_passing(parts) or self._ignores(".".join(parts), name):
+        if ours or is_passing(parts):
             return None
-        index = source.model if section == "model" else source.optimiser
-        for prefix in prefixes:
-            if match := self.rules.match(parts, index, prefix):
-                return index[match.spelling], _Wanted(name, parts, match.layer, kind)
-        self.missing.append(
-            (name, "/".join([*prefixes[0], self.rules.shown(parts)]).strip("/"), kind.shape)
+        index = self.model if section == "model" else source.optimiser
+        if parts or section == "model":
+            matches = (self.rules.match(parts, index, prefix) for prefix in prefixes)
+        else:  # a count, which no rule renames
+            matches = (Match(own, ()) for own in map(spelling, prefixes) if own in index)
+        match = next(filter(None, matches), None)
+        if self._ignores(".".join(parts), name):
+            self.left_out.update([index[match.spelling]] if match else [])
+        elif match:
+            return index[match.spelling], _Wanted(name, parts, match.layer, kind)
+        else:
+            sought = "/".join([*prefixes[0], self.rules.shown(parts) if parts else ""])
+            self.missing.append((name, sought.strip("/"), kind.shape))
+
+    def _ignores_theirs(self, path: Parts) -> bool:
+        """In the optimiser's state, the model's paths may start anywhere."""
+        starts = (
+            range(len(path))
+            if "opt_state" in path
+            else (0, self.source.start - 1, self.source.start)
         )
+        return self._ignores(*("/".join(path[start:]) for start in starts if start >= 0))
 
     def _link(self, path: Parts, wanted: list[_Wanted]) -> None:
         array, theirs = self.source.arrays[path], "/".join(path)

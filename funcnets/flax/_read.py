@@ -18,7 +18,7 @@ from ..train import damaged, import_orbax
 
 MAX_NESTING = 100
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3  # Flax's msgpack extension types
-_STEP = re.compile(r"(?:\w*_)?(\d+)")
+_STEP = re.compile(r"(\w*_|)(\d+(?:\.\d+)?)")
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -58,8 +58,12 @@ def _reader(path: pathlib.Path) -> Any:
         orbax = import_orbax()
         return lambda: _orbax(orbax, path)
     entries = sorted(entry for entry in path.iterdir() if not entry.is_symlink() or entry.is_file())
-    if steps := {int(m[1]): e for e in entries if (m := _STEP.fullmatch(e.name))}:
-        return _reader(steps[max(steps)])
+    if steps := [(m[1], float(m[2]), e) for e in entries if (m := _STEP.fullmatch(e.name))]:
+        if len(series := sorted({prefix for prefix, *_ in steps})) > 1:
+            raise ValueError(
+                f"The folder {path} holds several series, {series}. Give one checkpoint's path."
+            )
+        return _reader(max(steps)[2])
     items = {entry.name: _reader(entry) for entry in entries if (entry / "_METADATA").exists()}
     if not items:
         raise FileNotFoundError(

@@ -15,7 +15,7 @@ from .. import nn
 from ..containers import Bank
 from ..train import map_named
 from ..tree import Container, thaw
-from ._definitions import is_linen
+from ._definition import is_linen
 from ._rules import parts_of
 from ._source import Parts
 from ._wrap import Wrapped, wrap
@@ -28,7 +28,7 @@ class Call(NamedTuple):
 
 
 class Recording(NamedTuple):
-    output: list[np.ndarray]
+    output: list[tuple[tuple[Any, ...], np.ndarray]]  # each array, with the dict keys on its path
     calls: list[Call]  # in the order in which they end
     modules: dict[Parts, Any]
 
@@ -161,5 +161,9 @@ def _arrays(tree: PyTree) -> list[Any]:
     ]
 
 
-def _finished(out: Any) -> list[np.ndarray]:
-    return list(map(np.asarray, _arrays(out)))
+def _finished(out: Any) -> list[tuple[tuple[Any, ...], np.ndarray]]:
+    keys = lambda path: tuple(part.key for part in path if isinstance(part, jax.tree_util.DictKey))
+    leaves = jax.tree.leaves_with_path(out, _is_module)
+    if not (arrays := [(keys(path), np.asarray(x)) for path, x in leaves if _arrays(x)]):
+        raise TypeError(f"There is no array to compare in the result, {out!r:.80}.")
+    return arrays

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..train import is_array
-from ._definitions import is_linen, is_nnx
+from ._definition import is_linen, is_nnx
 from ._wrap import Wrapped
 
 Parts = tuple[str, ...]
@@ -43,7 +43,7 @@ class Source:
                 "Expected Flax variables, an NNX module, a train state or a checkpoint's path, "
                 f"but this {type(source).__name__} holds no array."
             )
-        self.model: dict[str, Parts] = {}
+        self.model: list[tuple[str, Parts]] = []  # in order of preference
         self.optimiser: dict[str, Parts] = {}  # from "opt_state" on, and "step"
         self.of_model: list[Parts] = []
         self._index()
@@ -79,7 +79,7 @@ class Source:
         for path in sorted(
             filter(inside, self.of_model), key=lambda p: collection(p) not in _FIRST
         ):
-            self.model.setdefault(spelling(path[start:]), path)
+            self.model.append((spelling(path[start:]), path))
         self.start = start
 
 

@@ -5,21 +5,26 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import equinox as eqx
-import jax
 from jaxtyping import PRNGKeyArray
 
 from ..loops import check_key
 from ..tree import Constant, Fixed, Statistics, converts, thaw, unwrap
-from ._definitions import NNX, Collections, Definition, Linen, is_linen, is_nnx, takes
+from . import _linen, _nnx
+from ._definition import Call, Collections, Definition, is_linen, is_nnx
 
 
 def wrap(
-    module: Any, variables: Mapping[str, Any] | None = None, *, mutable: Iterable[str] | None = None
+    module: Any,
+    variables: Mapping[str, Any] | None = None,
+    *,
+    mutable: Iterable[str] | bool = True,
+    streams: Iterable[str] = (),
 ) -> "Wrapped":
     """A Linen module with its variables, or an NNX module, as a pure pytree.
 
     It and its methods are called as before, with `key=` for all random streams. If it has mutable
     collections, by default all but "params", each call returns `(output, itself updated)`.
+    `streams` names the Linen streams that are drawn from only if `has_rng` finds them.
 
     >>> import flax.linen as nn
     >>> make = lambda key: fn.flax.wrap(nn.Dense(4), nn.Dense(4).init(key, jnp.ones(4)))
@@ -29,18 +34,17 @@ def wrap(
     if is_linen(module):
         if variables is None and module.scope is not None:
             module, variables = module.unbind()
-        definition, found = Linen.split(module, variables)  # pyright: ignore[reportArgumentType]
+        definition, found = _linen.Linen(module, _names(streams)), _linen.collections_of(variables)
+        found |= {name: {} for name in _names(mutable) - found.keys()}  # for a call to fill
     elif is_nnx(module) and variables is None:
-        definition, found = NNX.split(module)
+        definition, found = _nnx.NNX(module), _nnx.collections_of(module)
     else:
         raise TypeError(
             "Expected `wrap(linen_module, variables)` or `wrap(nnx_module)`, but got "
             f"{module!r:.80}{'' if variables is None else ' and variables'}."
         )
     params = found.pop("params", {})
-    if mutable is None:
-        mutable = found.keys() - {"constants"}
-    mutable = {mutable} if isinstance(mutable, str) else set(mutable)
+    mutable = found.keys() - {"constants"} if mutable is True else _names(mutable)
     if unknown := mutable - found.keys():
         raise ValueError(
             f"`mutable` names {sorted(unknown)}, but besides its parameters the module has the "
@@ -48,6 +52,10 @@ def wrap(
         )
     stats = Changing({name: found.pop(name) for name in mutable}) if mutable else None
     return Wrapped(params, stats, Constant(found), None, definition)  # pyright: ignore
+
+
+def _names(names: Any) -> set[str]:
+    return set() if isinstance(names, bool) else {names} if isinstance(names, str) else set(names)
 
 
 class Changing(Statistics):
@@ -85,40 +93,31 @@ class Wrapped(eqx.Module):
         return self._definition.module(self.variables, unwrap(self.inference))
 
     def __call__(self, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any) -> Any:
-        return self._call(("__call__",), args, kwargs, key)
+        return self._run(Call(("__call__",), args, kwargs, key))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in Wrapped.__annotations__ or hasattr(Wrapped, name):
             raise AttributeError(name)
         return _attribute(self, (name,))
 
-    def _call(self, path: tuple[str, ...], args: Any, kwargs: Any, key: Any) -> Any:
-        if key is not None:
-            check_key(key, repr(self._definition))
-        kwargs = dict(kwargs)
-        module = self.module if key is not None or "rngs" in kwargs else None
-        if key is not None and takes(module, path, "key"):
-            kwargs["key"] = key
-        rngs = kwargs.pop("rngs") if "rngs" in kwargs and not takes(module, path, "rngs") else None
-        if (
-            key is not None
-            and is_nnx(module)
-            and "rngs" not in kwargs
-            and takes(module, path, "rngs")
-        ):
-            from flax import nnx
-
-            kwargs["rngs"] = nnx.Rngs(jax.random.fold_in(key, 2**31 - 1))
-        run = lambda module: operator.attrgetter(".".join(path))(module)(*args, **kwargs)
-        mutable = tuple(self.stats.collections) if self.stats else ()
-        out, changed = self._definition.call(
-            self.variables, mutable, unwrap(self.inference), run, key, rngs
-        )
+    def _run(self, call: Call) -> Any:
+        if call.key is not None and call.takes(self.module, "key"):
+            is_data = eqx.is_inexact_array(call.key)  # such as attention's keys
+            call = call.passing(key=call.key)._replace(key=None if is_data else call.key)
+        if call.key is not None:
+            check_key(call.key, repr(self._definition))
+        for name in call.kwargs.keys() & {"method", "mutable"}:
+            if not call.takes(self.module, name):
+                raise TypeError(
+                    f"A wrapped module takes no `{name}=`. Call a method by its name, as in "
+                    "`wrapped.encode(x)`, and give `mutable` to `wrap`."
+                )
+        mutable = list(self.stats.collections) if self.stats else []
+        out, after = self._definition.run(call, self.variables, mutable, unwrap(self.inference))
         if not mutable:
             return out
-        return out, eqx.tree_at(
-            lambda m: m.stats, self, Changing({name: changed[name] for name in mutable})
-        )
+        stats = Changing({name: after.get(name, {}) for name in mutable})
+        return out, eqx.tree_at(lambda wrapped: wrapped.stats, self, stats)
 
 
 class Method(eqx.Module):
@@ -128,7 +127,7 @@ class Method(eqx.Module):
     _path: tuple[str, ...] = eqx.field(static=True)
 
     def __call__(self, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any) -> Any:
-        return self._owner._call(self._path, args, kwargs, key)
+        return self._owner._run(Call(self._path, args, kwargs, key))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -147,4 +147,16 @@ def checkpoint(f: Callable[..., Any], remat: Remat, in_loop: bool) -> Callable[.
     if remat is False:
         return f
     # A loop's boundary already keeps XLA from merging the recomputation with the first pass.
-    return jax.checkpoint(f, prevent_cse=not in_loop, policy=remat if callable(remat) else None)
+    policy = _real_only(remat) if callable(remat) else None
+    return jax.checkpoint(f, prevent_cse=not in_loop, policy=policy)
+
+
+def _real_only(policy: Callable[..., Any]) -> Callable[..., Any]:
+    """JAX rounds what a policy saves with an operation that fails on complex numbers."""
+
+    def saves(primitive: Any, *types: Any, **parameters: Any) -> Any:
+        dtypes = (t.dtype for t in types if hasattr(t, "dtype"))
+        is_complex = any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in dtypes)
+        return not is_complex and policy(primitive, *types, **parameters)
+
+    return saves

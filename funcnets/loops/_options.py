@@ -9,6 +9,12 @@ from ..tree import is_traced, outline
 Remat = bool | Literal["nested"] | Callable[..., Any]
 
 
+# Far above real use. Past them, compiling would take hours, and look like a hang.
+MAX_UNROLLED = 10_000
+MAX_DISTINCT_STEPS = 2_000
+MAX_NESTING = 16
+
+
 def check_options(remat: Any, unroll: Any) -> None:
     if not (isinstance(remat, bool) or callable(remat) or remat == "nested"):
         raise ValueError(
@@ -29,3 +35,10 @@ def check_count(n: Any, name: str, lowest: int = 0) -> int:
     if n < lowest:
         raise ValueError(f"`{name}` must be {lowest} or more, but is {n}.")
     return operator.index(n)
+
+
+def too_many_steps(start: str, what: str) -> ValueError:
+    return ValueError(
+        f"{start} {MAX_DISTINCT_STEPS:,} {what}, and the body compiles for each. Pass numbers as "
+        "an array, not as a `fn.Static`, and pad what changes shape to a few sizes."
+    )

@@ -1,5 +1,6 @@
 """Traces a loop's body: once for each distinct static value and carry type that it meets."""
 
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from jaxtyping import Array, Int, PyTree
 from ..tree import ArrayType, Skeleton, split
 from . import _carry
 from ._carry import CarryType, split_carry
+from ._options import MAX_DISTINCT_STEPS, MAX_NESTING, too_many_steps
 from ._program import Program, trace
 from ._xs import Inputs
 
@@ -47,6 +49,7 @@ class Step:
 
 
 _COMPUTED = object()
+_nesting = contextvars.ContextVar("nesting", default=0)
 Run = tuple[Step, int]  # a step, and how many times in a row it runs
 
 
@@ -61,6 +64,12 @@ def trace_step(body: Body, inputs: Inputs, position: int, before: CarryType) -> 
         return [*new, *y], (after, y_skeleton, [sources.get(id(array)) for array in y])
 
     x_types = [mapped_aval(inputs.length, 0, jax.typeof(array)) for array in inputs.arrays]
+    if _nesting.get() == MAX_NESTING:
+        raise RecursionError(
+            f"Loops are nested more than {MAX_NESTING} deep. If a body calls its own loop, give "
+            "that recursion an end, or write it as one loop."
+        )
+    outer = _nesting.set(_nesting.get() + 1)
     try:
         program, consts, rest = trace(
             flat, list(before.types), x_types, jax.ShapeDtypeStruct((), jnp.int32)
@@ -72,6 +81,8 @@ def trace_step(body: Body, inputs: Inputs, position: int, before: CarryType) -> 
             "size, pass it in `xs` as `fn.Static(values)`."
         )
         raise
+    finally:
+        _nesting.reset(outer)
     step = Step(program, consts, before, *rest)
     if inputs.floats:
         _check_floats_stay_floats(step, inputs)
@@ -108,7 +119,15 @@ def trace_runs(
 
     With `optional`, it is known only at run time whether a step runs.
     """
-    step_for = functools.cache(functools.partial(trace_step, body, inputs))
+
+    @functools.cache
+    def step_for(position: int, before: CarryType) -> Step:
+        if step_for.cache_info().currsize > MAX_DISTINCT_STEPS:
+            raise too_many_steps(
+                "The loop meets more than", "pairs of static value and carry shape"
+            )
+        return trace_step(body, inputs, position, before)
+
     while True:
         try:
             return _follow(step_for, init, inputs, reverse, optional)

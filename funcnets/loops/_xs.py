@@ -11,7 +11,7 @@ from jaxtyping import Array, PyTree
 from ..tree import Container, fingerprint, show_path, split
 from ._layers import PerLayer, Stored, reveal
 from ._op import whole_first_axis
-from ._options import check_count
+from ._options import MAX_DISTINCT_STEPS, check_count, too_many_steps
 from ._static import Static
 
 
@@ -37,6 +37,8 @@ class Inputs:
         for i, values in enumerate(zip(*self.statics, strict=True)):
             known.update((id(v), fingerprint(v)) for v in values if id(v) not in known)
             position = first.setdefault(tuple(known[id(v)] for v in values), i)
+            if len(first) > MAX_DISTINCT_STEPS:
+                raise too_many_steps("`xs` holds more than", "distinct static values")
             if runs and runs[-1][0] == position:
                 runs[-1] = position, runs[-1][1] + 1
             else:

@@ -1,3 +1,4 @@
+import functools
 import pickle
 import subprocess
 import sys
@@ -16,8 +17,9 @@ import pytest
 from flax.training.train_state import TrainState
 
 import funcnets as fn
+from funcnets.testing import assert_close
 
-from ..reference import KEY, assert_close, normal
+from ..reference import KEY, normal
 from . import originals
 
 X = normal(0, 2, 3)
@@ -147,6 +149,43 @@ def test_a_train_state_into_a_bank_and_back():
     assert_close(jax.tree.leaves(fn.flax.export(trainer, fresh)), jax.tree.leaves(state))
     expected = {"a": step(state).params["a"], "b": state.params["b"]}
     assert_close(dict(trainer.step("a")[0].model), expected)
+
+
+def test_a_new_head_and_averaged_weights_from_a_train_state():
+    params, adam = {"net": {"Dense_0": dense(0), "Dense_1": dense(1)}}, optax.adam(0.1)
+    state = {
+        "step": 7,
+        "params": params,
+        "opt_state": adam.init(params),
+        "ema": jax.tree.map(jnp.sin, params),
+    }
+    like = fn.Trainer({"body": linear(), "head": linear(n=5)}, adam, lambda model: 0.0)
+    rules = {"": "net", "body": "Dense_0", "head": "Dense_1"}
+    for left_out, bias in ("ema", dense(0)["bias"]), ("params", jnp.sin(dense(0)["bias"])):
+        trainer = fn.flax.port(like, state, rules, ignore=["head", left_out])
+        assert trainer.steps == 7 and (trainer.model["body"].bias == bias).all()
+
+
+def test_a_folder_of_steps(tmp_path):
+    for step in 9, 10:
+        (tmp_path / f"checkpoint_{step}").write_bytes(
+            flax.serialization.to_bytes({"n": np.array(step)})
+        )
+    assert fn.flax.read_checkpoint(tmp_path) == {"n": 10}
+    (tmp_path / "best_20").write_bytes(GOOD)
+    with pytest.raises(ValueError, match="several series"):
+        fn.flax.read_checkpoint(tmp_path)
+
+
+def test_compare_sees_past_masked_logits_and_into_keys():
+    original = fn.flax.wrap(nn.Dense(3), {"params": dense(0)})
+    compare = functools.partial(fn.flax.compare, fn.flax.port(linear(), original), original, X)
+    masked = lambda sign: lambda model, x: (sign * model(x)).at[:, 0].set(-1e9)
+    assert compare(run=masked(1), run_flax=masked(1)) and not compare(
+        run=masked(-1), run_flax=masked(1)
+    )
+    assert not compare(run=lambda m, x: {"a": m(x)}, run_flax=lambda m, x: {"b": m(x)})
+    assert "1 times, but we call the model 2" in str(compare(run=lambda m, x: m(m(x))))
 
 
 def test_into_wrapped_layers_and_back_to_nnx(nnx):

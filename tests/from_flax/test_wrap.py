@@ -8,8 +8,9 @@ import optax
 import pytest
 
 import funcnets as fn
+from funcnets.testing import assert_close, compilations
 
-from ..reference import KEY, assert_close, compilations, normal
+from ..reference import KEY, normal
 from . import originals, ours
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using .Module.sow:DeprecationWarning")
@@ -112,6 +113,33 @@ def test_a_key_is_linens_dropout_stream():
     layer = linen(KEY, rate=0.5)
     expected = layer.module.apply(layer.variables, X, rngs={"dropout": KEY})
     assert_close([layer(X, key=KEY), layer(X, rngs={"dropout": KEY})], [expected] * 2)
+
+
+@pytest.mark.parametrize("split", [True, False])
+def test_a_stream_of_any_name_is_split_as_the_scan_says(split):
+    class Noise(nn.Module):
+        @nn.compact
+        def __call__(self, carry, _):
+            noise = jax.random.normal(self.make_rng("noise"))
+            return carry, (noise, self.has_rng("optional"))
+
+    splits = {"params": not split, "noise": split, "optional": True}
+    scanned = nn.scan(Noise, split_rngs=splits, length=3)()
+    noise, found = fn.flax.wrap(scanned, {}, streams=["optional"])(X, None, key=KEY)[1]
+    assert len(set(noise.tolist())) == (3 if split else 1) and found.all()
+
+
+def test_an_nnx_method_that_changes_the_module_is_refused(nnx):
+    class Clipped(nnx.Linear):
+        def clip(self):
+            self.kernel[...] = self.kernel[...].clip(0, 1)
+
+    for method in (
+        fn.flax.wrap(nnx.BatchNorm(4, rngs=nnx.Rngs(0))).eval,
+        fn.flax.wrap(Clipped(2, 2, rngs=nnx.Rngs(0))).clip,
+    ):
+        with pytest.raises(TypeError, match="is pure"):
+            method()
 
 
 def test_statistics_follow_the_batch_and_are_not_trained(make):

@@ -1,0 +1,71 @@
+"""A Flax module without its variables, as a pure function of them."""
+
+import abc
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from jaxtyping import PRNGKeyArray
+
+from ..tree import fingerprint
+
+Collections = dict[str, Any]
+
+
+def is_linen(x: Any) -> bool:
+    return "flax.linen" in sys.modules and isinstance(x, sys.modules["flax.linen"].Module)
+
+
+def is_nnx(x: Any) -> bool:
+    return "flax.nnx" in sys.modules and isinstance(x, sys.modules["flax.nnx"].Pytree)
+
+
+class Call(NamedTuple):
+    path: tuple[str, ...]  # of attributes, from the module to a method or submodule
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    key: PRNGKeyArray | None
+
+    def on(self, module: Any) -> Any:
+        return operator.attrgetter(".".join(self.path))(module)(*self.args, **self.kwargs)
+
+    def takes(self, module: Any, name: str) -> bool:
+        """Whether the method has a parameter of this name, that the arguments leave open."""
+        try:
+            target: Callable[..., Any] = operator.attrgetter(".".join(self.path))(module)
+        except AttributeError:  # Linen makes its submodules only once it is bound
+            return False
+        parameters = inspect.signature(target).parameters
+        is_open = name not in list(parameters)[: len(self.args)]
+        return name in parameters and (
+            is_open or parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
+        )
+
+    def passing(self, **kwargs: Any) -> "Call":
+        return self._replace(kwargs=self.kwargs | kwargs)
+
+
+class Definition(abc.ABC):
+    """Equal to another if they mean the same, though each holds initialisers of its own."""
+
+    def __init__(self, *meaning: Any):
+        self._meaning: Hashable = fingerprint(meaning)
+        self._hash = hash(self._meaning)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Definition) and self._meaning == other._meaning)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @abc.abstractmethod
+    def module(self, variables: Collections, inference: bool | None) -> Any:
+        """The Flax module. An NNX one holds the variables."""
+
+    @abc.abstractmethod
+    def run(
+        self, call: Call, variables: Collections, mutable: list[str], inference: bool | None
+    ) -> tuple[Any, Collections]:
+        """The call's result, and the mutable collections afterwards."""

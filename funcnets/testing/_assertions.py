@@ -1,0 +1,110 @@
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from .unrolled import unstacked
+
+
+def tolerance(dtype: Any, length: int = 25) -> float:
+    """How far rounding may set two ways of computing `length` operations apart, relatively.
+
+    It is the dtype's epsilon times the root of `length`, and for 32 bits or more, times 32: there
+    the order of sums shows, while narrow types sum in float32. A device that multiplies float32
+    matrices in a narrow type, such as TF32, gets that type's tolerance.
+
+    >>> f"{fn.testing.tolerance(jnp.bfloat16):.3f}"
+    '0.039'
+    """
+    info = jnp.finfo(dtype)
+    epsilon = float(info.eps) * (32 if info.bits >= 32 else 1)
+    if info.bits == 32:
+        settings = jax.config.values
+        epsilon = max(
+            epsilon,
+            _matmul_epsilon(settings["jax_default_matmul_precision"], jax.default_backend()),
+        )
+    return epsilon * math.sqrt(length)
+
+
+@functools.cache
+def _matmul_epsilon(*_: Any) -> float:
+    """The smallest step from 1 that survives a product. It is large, for tensor cores."""
+    steps = 2.0 ** -np.arange(1, 24)
+    matrix = np.resize(1 + steps, (256, 1)).astype(np.float32) * np.ones((1, 256), np.float32)
+    with jax.ensure_compile_time_eval():
+        product = np.asarray(jnp.eye(256, dtype=np.float32) @ matrix)
+    return float(steps[product[:23, 0] == matrix[:23, 0]].min())
+
+
+def assert_close(
+    actual: PyTree, expected: PyTree, rtol: float | None = None, *, length: int = 25, name: str = ""
+) -> None:
+    """Equal leaves, shapes and dtypes, with each Stack as a list. It names the first that differs.
+
+    Floats may differ by `rtol`, by default `tolerance(dtype, length)`, times the largest value of
+    the leaf or 1. NaN equals nothing.
+
+    >>> fn.testing.assert_close(fn.Stack.of([jnp.ones(2)]), [jnp.ones(2) + 1e-7])
+    """
+    pairs = [jax.tree.leaves_with_path(unstacked(x)) for x in (actual, expected)]
+    paths = [[name + jax.tree_util.keystr(path) for path, _ in side] for side in pairs]
+    if paths[0] != paths[1]:
+        raise AssertionError(f"The leaves are {paths[0]}, but should be {paths[1]}.")
+    for where, (_, a), (_, e) in zip(paths[0], *pairs, strict=True):
+        if problem := _difference(a, e, rtol, length):
+            raise AssertionError(f"{where or 'The value'} {problem}.")
+
+
+def _difference(a: Any, e: Any, rtol: float | None, length: int) -> str | None:
+    if not eqx.is_array_like(e):
+        return None if a == e or (callable(a) and callable(e)) else f"is {a!r}, not {e!r}"
+    a, e = jnp.asarray(a), jnp.asarray(e)
+    if (a.shape, a.dtype) != (e.shape, e.dtype):
+        return f"is {a.dtype} of shape {a.shape}, not {e.dtype} of shape {e.shape}"
+    if not eqx.is_inexact_array(e):
+        return None if (a == e).all() else f"is {a}, not {e}"
+    relative = rtol or tolerance(e.dtype, length)
+    a, e = np.asarray(a), np.asarray(e)
+    wide, goal = a.astype(np.complex128), e.astype(np.complex128)
+    bound = relative * np.abs(goal[np.isfinite(goal)]).max(initial=1)
+    with np.errstate(invalid="ignore"):
+        wrong = np.argwhere(~((wide == goal) | (np.abs(wide - goal) <= bound)))
+    if not len(wrong):
+        return None
+    at = tuple(wrong[0].tolist())
+    return f"is {a[at]} at {at}, not {e[at]} within {bound:.2g} ({len(wrong)} of {e.size} differ)"
+
+
+@contextlib.contextmanager
+def compilations(at_most: int | None = None) -> Iterator[list[float]]:
+    """Yields a list that gains the seconds of each compilation. It fails if they pass `at_most`.
+
+    >>> double, x = jax.jit(lambda x: 2 * x), jnp.ones(3)
+    >>> with fn.testing.compilations(at_most=1):
+    ...     y = double(double(x))
+    """
+    events: list[float] = []
+    names: list[str] = []
+
+    def listen(event: str, duration_secs: float, **details: Any) -> None:
+        if event == "/jax/core/compile/backend_compile_duration":
+            events.append(duration_secs)
+            names.append(details.get("fun_name", "?"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    if at_most is not None and len(events) > at_most:
+        raise AssertionError(
+            f"Expected at most {at_most} compilations, but these compiled: {names}."
+        )

@@ -1,0 +1,135 @@
+"""Checks one kind of layer: stacked, against unrolled."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import hypothesis
+import jax
+import jax.numpy as jnp
+from hypothesis import strategies as st
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from ..loops import Stack, key_first
+from ..tree import first_difference, has_statistics, outline, show_path
+from . import strategies, unrolled
+from ._assertions import assert_close, compilations
+
+
+def settings(examples: int, shrink: bool = True) -> hypothesis.settings:
+    """Repeatable, and with no limit on time, since most of it goes to compiling."""
+    phases = [
+        phase
+        for phase in hypothesis.Phase
+        if phase.name in ("explicit", "generate", *["shrink"] * shrink)
+    ]
+    return hypothesis.settings(
+        max_examples=examples,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=phases,
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+
+
+def check_layer(
+    make: Callable[..., Any],
+    example_input: PyTree,
+    *args: Any,
+    examples: int = 8,
+    rtol: float | None = None,
+) -> None:
+    """Asserts that `fn.Stack(make, n, key=key)` acts as the list of its layers does.
+
+    For several depths, keys and remat options it compares the layers, each step's output, running
+    statistics, gradients and `vmap`, and checks that an equal stack compiles nothing. `args` go to
+    every layer. A failure names the first step and leaf that differ, in the smallest example.
+
+    >>> fn.testing.check_layer(lambda key: fn.nn.Linear(4, 4, key=key), jnp.ones(4), examples=1)
+    """
+    if not any(map(eqx.is_inexact_array, jax.tree.leaves(example_input))):
+        raise TypeError(
+            "`example_input` must hold a floating-point array, as a layer's output does."
+        )
+
+    @settings(examples)
+    @hypothesis.given(
+        depth=st.sampled_from([2, 1, 3, 5]),
+        seed=st.integers(0, 99),
+        options=strategies.loop_options(),
+    )
+    def stacked_equals_unrolled(depth: int, seed: int, options: dict[str, Any]) -> None:
+        check_once(key_first(make), example_input, args, depth, seed, options, rtol)
+
+    stacked_equals_unrolled()
+
+
+def check_once(
+    make: Callable[..., Any],
+    x: PyTree,
+    args: Any,
+    depth: int,
+    seed: int,
+    options: dict[str, Any],
+    rtol: float | None = None,
+) -> None:
+    build_key, key, other_key = jax.random.split(jax.random.key(seed), 3)
+    layers = [make(k) for k in jax.random.split(build_key, depth)]
+    stack, stateful = Stack(make, depth, key=build_key, **options), has_statistics(layers[0])
+
+    def same(actual: Any, expected: Any, name: str) -> None:
+        for i in range(depth):
+            assert_close(actual[i], expected[i], rtol, length=25 * depth, name=name.format(i))
+
+    def stacked(stack: Stack[Any], x: PyTree) -> tuple[PyTree, Any]:
+        return stack.update(x, *args, key=key) if stateful else (stack(x, *args, key=key), stack)
+
+    def python(layers: list[Any], x: PyTree) -> tuple[PyTree, list[Any]]:
+        def step(x: PyTree, layer: Any, key: PRNGKeyArray) -> Any:
+            out = unrolled.call(layer, x, key, *args)
+            x, layer = out if stateful else (out, layer)
+            return x, (x, layer)
+
+        return unrolled.scan(step, x, layers, key=key)
+
+    def gradient(run: Any) -> Any:
+        return eqx.filter_grad(lambda pair: total(run(*pair)[0]))
+
+    same(stack, layers, "As built, layer {}")
+    outputs, updated = zip(*python(layers, x)[1], strict=True)
+    activations = stack.activations(x, *args, key=key)
+    steps = [jax.tree.map(lambda y, i=i: y[i], activations) for i in range(depth)]
+    same(steps, outputs, "In step {}, the output")
+    same(stacked(stack, x)[1], updated, "After the call, layer {}")
+
+    by_stack, by_x = (compiled := eqx.filter_jit(gradient(stacked)))((stack, x))
+    by_layers, expected = gradient(python)((layers, x))
+    same(
+        [eqx.filter(g, eqx.is_inexact_array) for g in by_stack],
+        by_layers,
+        "The gradient of layer {}",
+    )
+    assert_close(by_x, expected, rtol, length=25 * depth, name="The gradient of the input")
+
+    inputs = x, jax.tree.map(lambda a: a / 2 if eqx.is_inexact_array(a) else a, x)
+    batched = eqx.filter_vmap(lambda x: stacked(stack, x)[0])(unrolled.stacked(inputs))
+    expected = unrolled.stacked([python(layers, x)[0] for x in inputs])
+    assert_close(batched, expected, rtol, length=25 * depth, name="Under vmap, the output")
+
+    other = Stack(make, depth, key=other_key, **options)
+    with compilations() as events:
+        compiled((other, x))
+    if events:
+        cause = "it holds a new function or object each time. Define that outside `make`"
+        if found := first_difference(outline(stack[0]), outline(other[0])):
+            cause = f"{show_path('layer', found.path)} is {found.left}, then {found.right}"
+        raise AssertionError(f"A second stack from `make` compiles again: {cause}.")
+
+
+def total(tree: PyTree) -> Array:
+    """A scalar that depends on every float, each in its own way."""
+    leaves = [x for x in jax.tree.leaves(tree) if eqx.is_inexact_array(x) or type(x) is float]
+    terms = (jnp.sin(jnp.ravel(x).real.astype(float) + jnp.arange(jnp.size(x))) for x in leaves)
+    return sum((term.sum() for term in terms), jnp.zeros(()))

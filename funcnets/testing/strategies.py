@@ -1,0 +1,125 @@
+"""Hypothesis strategies. Layers, stacks and banks map an array of shape `(WIDTH,)` to another.
+
+>>> import hypothesis
+>>> @hypothesis.settings(max_examples=2, deadline=None, database=None)
+... @hypothesis.given(fn.testing.strategies.pytrees())
+... def a_loop_can_carry(tree):
+...     fn.testing.assert_close(fn.repeat(lambda x: x, tree, 3), tree)
+>>> a_loop_can_carry()
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import strategies as st
+from hypothesis.strategies import SearchStrategy
+from jaxtyping import Array
+
+from ..containers import Bank
+from ..loops import Stack
+from ._layers import WIDTH, Attention, Gated, Noisy, mlp
+from ._programs import KINDS, Program
+
+__all__ = [
+    "WIDTH",
+    "Program",
+    "arrays",
+    "banks",
+    "keys",
+    "layers",
+    "loop_options",
+    "makers",
+    "programs",
+    "pytrees",
+    "stacks",
+]
+
+Make = Callable[[Array], Any]
+
+
+def keys() -> SearchStrategy[Array]:
+    return st.integers(0, 99).map(jax.random.key)
+
+
+def arrays(
+    shapes: Sequence[tuple[int, ...]] = ((WIDTH,),), dtypes: Sequence[Any] = (jnp.float32,)
+) -> SearchStrategy[Array]:
+    """Normal numbers. They are drawn from a seed, so that no example is all zeros."""
+    normal = lambda seed, shape, dtype: jnp.asarray(
+        np.random.default_rng(seed).standard_normal(shape)
+    ).astype(dtype)
+    return st.builds(normal, st.integers(0, 99), st.sampled_from(shapes), st.sampled_from(dtypes))
+
+
+def pytrees(leaves: SearchStrategy[Any] | None = None, max_leaves: int = 4) -> SearchStrategy[Any]:
+    """Tuples, lists and dicts, with None among them."""
+
+    def nodes(children: SearchStrategy[Any]) -> SearchStrategy[Any]:
+        lists = st.lists(children | st.none(), min_size=1, max_size=2)
+        return (
+            st.tuples(children, children)
+            | lists
+            | st.dictionaries(st.sampled_from("ab"), children, min_size=1)
+        )
+
+    return st.recursive(arrays() if leaves is None else leaves, nodes, max_leaves=max_leaves)
+
+
+def makers() -> SearchStrategy[Make]:
+    """Functions from a key to a layer. Some of the layers need a `key` when they are called."""
+    return st.sampled_from([Gated, Noisy, Attention, mlp])
+
+
+def layers(make: Make | None = None) -> SearchStrategy[Any]:
+    return st.builds(lambda make, key: make(key), _or_any(make), keys())
+
+
+def loop_options() -> SearchStrategy[dict[str, Any]]:
+    """The options that change speed and memory, and must change nothing else."""
+    remats = st.sampled_from([False, True, "nested", jax.checkpoint_policies.dots_saveable])
+    return st.fixed_dictionaries({"remat": remats, "unroll": st.sampled_from([1, 2, 3, True])})
+
+
+def stacks(make: Make | None = None, max_length: int = 7) -> SearchStrategy[Stack[Any]]:
+    build = lambda make, n, key, options: Stack(make, n, key=key, **options)
+    return st.builds(build, _or_any(make), st.integers(1, max_length), keys(), loop_options())
+
+
+def banks(make: Make | None = None, max_size: int = 6) -> SearchStrategy[Bank[Any]]:
+    names = st.lists(st.text("ab.é/", max_size=3), min_size=1, max_size=max_size, unique=True)
+    return st.builds(
+        lambda make, names, key: Bank(make, names, key=key), _or_any(make), names, keys()
+    )
+
+
+def programs(*levels: Sequence[str] | None) -> SearchStrategy[Program]:
+    """Nested loops, containers and transforms. `program.check()` compares one with plain Python.
+
+    Each level, from the outside in, lists its kinds, or is None for any. The default is three.
+    """
+
+    def one(kinds: Sequence[str] | None) -> SearchStrategy[Program]:
+        return st.builds(
+            Program,
+            st.sampled_from(kinds or list(KINDS)),
+            n=st.sampled_from([2, 1, 3, 0] + [5] * (len(levels) in (1, 2))),
+            traced=st.booleans(),
+            reverse=st.booleans(),
+            keyed=st.booleans(),
+            remat=st.sampled_from([False, True, "nested", "policy"]),
+            unroll=st.sampled_from([1, 2]),
+            grad_steps=st.sampled_from([None, 1, 2, 0]),
+        )
+
+    def nest(parts: tuple[Program, ...]) -> Program:
+        return dataclasses.replace(parts[0], body=nest(parts[1:])) if parts[1:] else parts[0]
+
+    return st.tuples(*map(one, levels or [None] * 3)).map(nest)
+
+
+def _or_any(make: Make | None) -> SearchStrategy[Make]:
+    return makers() if make is None else st.just(make)

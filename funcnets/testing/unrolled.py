@@ -1,0 +1,131 @@
+"""The plain Python that funcnets must equal. Nothing here runs a funcnets loop.
+
+>>> fn.testing.unrolled.scan(lambda x, w: (w * x, x), 1, [2, 3, 4])
+(24, [1, 2, 6])
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import PyTree
+
+from ..loops import Result, Stack
+
+Body = Callable[..., Any]
+
+
+def scan(
+    f: Body, init: PyTree, xs: Sequence[Any], *, key: Any = None, reverse: bool = False
+) -> tuple[PyTree, list[Any]]:
+    """`xs` is a list with one `x` per step. Returns the carry and a list of outputs."""
+    carry, ys = init, [None] * len(xs)
+    for i in reversed(range(len(xs))) if reverse else range(len(xs)):
+        carry, ys[i] = f(carry, xs[i], **_keyword(key, i))
+    return carry, ys
+
+
+def fold(f: Body, init: PyTree, xs: Sequence[Any], **options: Any) -> PyTree:
+    return scan(lambda *args, **key: (f(*args, **key), None), init, xs, **options)[0]
+
+
+def repeat(
+    f: Body,
+    init: PyTree,
+    n: int,
+    *,
+    grad_steps: int | None = None,
+    key: Any = None,
+    reverse: bool = False,
+) -> PyTree:
+    carry = init
+    for step, i in enumerate(reversed(range(n)) if reverse else range(n)):
+        carry = f(carry, **_keyword(key, i))
+        if grad_steps is not None and step < n - grad_steps:
+            arrays, rest = eqx.partition(carry, eqx.is_array)
+            carry = eqx.combine(jax.lax.stop_gradient(arrays), rest)
+    return carry
+
+
+def while_loop(
+    cond: Body, f: Body, init: PyTree, *, max_steps: int, key: Any = None
+) -> Result[Any]:
+    carry, steps = init, 0
+    while cond(carry) and steps < max_steps:
+        carry = f(carry, **_keyword(key, steps))
+        steps += 1
+    return Result(carry, steps, not cond(carry))  # pyright: ignore[reportArgumentType]
+
+
+def call(layer: Any, x: PyTree, key: Any = None, *args: Any) -> Any:
+    """The rule for containers: the key goes only to a layer that takes one."""
+    parameters = inspect.signature(layer).parameters.values()
+    takes = any(p.name == "key" or p.kind is p.VAR_KEYWORD for p in parameters)
+    return layer(x, *args, key=key) if takes and key is not None else layer(x, *args)
+
+
+def stacked(ys: Sequence[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *ys)
+
+
+def unstacked(tree: PyTree) -> PyTree:
+    """`tree` with each Stack as the list that it stands for."""
+    is_stack = lambda x: isinstance(x, Stack)
+    return jax.tree.map(lambda x: unstacked(list(x)) if is_stack(x) else x, tree, is_leaf=is_stack)
+
+
+def train(
+    optimiser: Any, model: PyTree, loss: Body, batches: Iterable[Any], trained: PyTree = None
+) -> PyTree:
+    """Plain Optax. `trained` is like the model, with False for what the optimiser must not see."""
+    trained = jax.tree.map(lambda _: True, model) if trained is None else trained
+    whole = lambda part: jax.tree.map(lambda old, new: old if new is None else new, model, part)
+    optimiser = optax.with_extra_args_support(optimiser)
+
+    @jax.jit
+    def step(parameters: PyTree, state: Any, batch: Any) -> Any:
+        value_fn = lambda parameters: loss(whole(parameters), *batch)
+        value, grad = jax.value_and_grad(value_fn)(parameters)
+        extra = {"value": value, "grad": grad, "value_fn": value_fn}
+        updates, state = optimiser.update(grad, state, parameters, **extra)
+        return optax.apply_updates(parameters, updates), state
+
+    parameters = jax.tree.map(lambda x, on: x if on else None, model, trained)
+    state = optimiser.init(parameters)
+    for batch in batches:
+        parameters, state = step(parameters, state, batch)
+    return whole(parameters)
+
+
+def train_parts(
+    optimiser: Any,
+    parts: Mapping[Any, PyTree],
+    loss: Body,
+    batches: Iterable[Any],
+    used: Body,
+    clip: float | None = None,
+) -> dict[Any, PyTree]:
+    """Each of the parts has its own state, and is stepped if it is among `used(*batch)`.
+
+    `clip` bounds the norm of all gradients together, before `optimiser` sees them.
+    """
+    parts = dict(parts)
+    states = {name: optimiser.init(part) for name, part in parts.items()}
+    update = jax.jit(optimiser.update)
+    for batch in batches:
+        gradients = jax.grad(loss)(parts, *batch)
+        if clip is not None:
+            norm = jnp.sqrt(sum((g**2).sum() for g in jax.tree.leaves(gradients)))
+            gradients = jax.tree.map(lambda g, n=norm: g * clip / jnp.maximum(n, clip), gradients)
+        for name in set(used(*batch)):
+            updates, states[name] = update(gradients[name], states[name], parts[name])
+            parts[name] = optax.apply_updates(parts[name], updates)
+    return parts
+
+
+def _keyword(key: Any, i: int) -> dict[str, Any]:
+    return {} if key is None else {"key": jax.random.fold_in(key, i)}

@@ -1,0 +1,150 @@
+"""Plants faults in a copy of funcnets, one at a time: `python -m funcnets.testing` must catch each.
+
+Run it as `python -m tests.faults`. To save time, it runs only the row that should fail.
+"""
+
+import pathlib
+import shutil
+import subprocess
+import sys
+import tempfile
+from typing import NamedTuple
+
+PACKAGE = pathlib.Path(__file__).parent.parent / "funcnets"
+
+
+class Fault(NamedTuple):
+    row: str
+    file: str
+    right: str
+    wrong: str
+
+
+FAULTS = {
+    "one key for all steps": Fault(
+        "scan", "loops/_engine.py", "fold_in(key, i)", "fold_in(key, 0)"
+    ),
+    "reverse is ignored": Fault(
+        "scan", "loops/_execute.py", "reverse=layout.reverse)", "reverse=False)"
+    ),
+    "keys follow the running order": Fault(
+        "repeat", "loops/_execute.py", "i - 1 if layout.reverse else i + 1", "i + 1"
+    ),
+    "outputs of segments out of order": Fault(
+        "scan", "loops/_execute.py", "collected[::-1] if layout.reverse else collected", "collected"
+    ),
+    "grad_steps is off by one": Fault(
+        "repeat", "loops/_repeat.py", "max(n - grad_steps, 0)", "max(n - grad_steps - 1, 0)"
+    ),
+    "grad_steps is ignored for a traced count": Fault(
+        "repeat", "loops/_repeat.py", '"grad_steps": grad_steps', '"grad_steps": None'
+    ),
+    "a traced count is one short": Fault(
+        "repeat", "loops/_repeat.py", "jnp.minimum(n, cap)", "jnp.minimum(n, cap - 1)"
+    ),
+    "nested remat drops the remainder": Fault(
+        "repeat", "loops/_plan.py", "((whole, block), (remainder, None))", "((whole, block),)"
+    ),
+    "one padded step runs": Fault("scan", "loops/_execute.py", "i < valid", "i <= valid"),
+    "padding reaches the gradient": Fault(
+        "scan", "loops/_op.py", "return choose(active, x, lender[None])", "return x"
+    ),
+    "a switch runs in the wrong order": Fault(
+        "static",
+        "loops/_execute.py",
+        "np.array(piece.order[::-1] if layout.reverse else piece.order,",
+        "np.array(piece.order[1:] + piece.order[:1],",
+    ),
+    "static runs ignore reverse": Fault(
+        "static", "loops/_xs.py", "runs[::-1] if reverse else runs", "runs"
+    ),
+    "stale code for another trace": Fault(
+        "stack", "loops/_program.py", "(differentiable, identities, settings)", "(differentiable,)"
+    ),
+    "layers share the first one's floats": Fault(
+        "stack", "loops/_layers.py", "if len(set(map(repr, values))) == 1 else", "if values else"
+    ),
+    "a slice keeps the order": Fault(
+        "stack",
+        "loops/_stack.py",
+        "a[index] if eqx.is_array(a)",
+        "a[:: abs(index.step or 1)] if eqx.is_array(a)",
+    ),
+    "layers are built from other keys": Fault(
+        "layers",
+        "loops/_build.py",
+        "lambda: [jax.random.split(key, n)]",
+        "lambda: [jax.random.split(key, n)[::-1]]",
+    ),
+    "fused random bits are wrong": Fault("layers", "loops/_threefry.py", "[a ^ b]", "[a | b]"),
+    "roll restarts its keys": Fault(
+        "roll", "containers/_roll.py", "offset + positions", "positions - start"
+    ),
+    "an index is clamped": Fault(
+        "indices", "tree/_index.py", '"fill" if eqx.is_inexact_array(array) else "clip"', '"clip"'
+    ),
+    "a negative position wraps": Fault(
+        "indices",
+        "containers/_names.py",
+        "fill_value=len(self.names), wrap_negative_indices=False",
+        "fill_value=len(self.names)",
+    ),
+    "an unknown id is an entry": Fault(
+        "indices",
+        "containers/_names.py",
+        "len(self.members[group])).min",
+        "len(self.members[group]) - 1).min",
+    ),
+    "examples of a bank share a key": Fault(
+        "bank", "containers/_bank.py", "jax.random.fold_in(key, i)", "key"
+    ),
+    "an unused entry moves": Fault(
+        "bank_training",
+        "train/_entries.py",
+        "jnp.zeros(tuple(map(self.size, group)), bool)",
+        "jnp.ones(tuple(map(self.size, group)), bool)",
+    ),
+    "entries share the core's count": Fault(
+        "bank_training",
+        "train/_vectorise.py",
+        "if member and node.counts else None",
+        "if False else None",
+    ),
+    "a repeated id is stepped twice": Fault(
+        "bank_training",
+        "train/_entries.py",
+        "jnp.where(rows[1:] == rows[:-1], size, rows[1:])",
+        "jnp.where(rows[1:] == rows[:-1], rows[:-1] + 2, rows[1:])",
+    ),
+    "the global norm is a layer's": Fault(
+        "training", "train/_graph.py", "jnp.sum(x, dtype=x.dtype)", "jnp.max(x)"
+    ),
+    "frozen layers train": Fault(
+        "training", "train/_freeze.py", "p: ~frozen_layers(x,", "p: True | frozen_layers(x,"
+    ),
+}
+
+
+def is_caught(fault):
+    with tempfile.TemporaryDirectory() as folder:
+        file = shutil.copytree(PACKAGE, pathlib.Path(folder, "funcnets")) / fault.file
+        file.write_text(file.read_text().replace(fault.right, fault.wrong))
+        command = [
+            sys.executable,
+            "-m",
+            "funcnets.testing",
+            "--dtypes=float32",
+            f"--only={fault.row}",
+        ]
+        return (
+            "FAILED" in subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
+        )
+
+
+if __name__ == "__main__":
+    missed = 0
+    for name in sys.argv[1:] or FAULTS:
+        caught = is_caught(FAULTS[name])
+        missed += not caught
+        print("caught" if caught else "MISSED", name, flush=True)
+    sys.exit(missed)
