@@ -43,7 +43,7 @@ FAULTS = {
         "repeat", "loops/_repeat.py", "jnp.minimum(n, cap)", "jnp.minimum(n, cap - 1)"
     ),
     "nested remat drops the remainder": Fault(
-        "repeat", "loops/_plan.py", "((whole, block), (remainder, None))", "((whole, block),)"
+        "scan", "loops/_plan.py", "((whole, block), (remainder, None))", "((whole, block),)"
     ),
     "one padded step runs": Fault("scan", "loops/_execute.py", "i < valid", "i <= valid"),
     "padding reaches the gradient": Fault(
@@ -76,7 +76,12 @@ FAULTS = {
         "lambda: [jax.random.split(key, n)]",
         "lambda: [jax.random.split(key, n)[::-1]]",
     ),
-    "fused random bits are wrong": Fault("layers", "loops/_threefry.py", "[a ^ b]", "[a | b]"),
+    "statistics are not updated": Fault(
+        "layers",
+        "loops/_stack.py",
+        "collect(self, step, x, self, key) if",
+        "(collect(self, step, x, self, key)[0], self) if",
+    ),
     "roll restarts its keys": Fault(
         "roll", "containers/_roll.py", "offset + positions", "positions - start"
     ),
@@ -110,11 +115,11 @@ FAULTS = {
         "if member and node.counts else None",
         "if False else None",
     ),
-    "a repeated id is stepped twice": Fault(
+    "a repeated id loses its step": Fault(
         "bank_training",
         "train/_entries.py",
-        "jnp.where(rows[1:] == rows[:-1], size, rows[1:])",
-        "jnp.where(rows[1:] == rows[:-1], rows[:-1] + 2, rows[1:])",
+        "else _unique(rows, level.size)",
+        "else jnp.sort(rows)",
     ),
     "the global norm is a layer's": Fault(
         "training", "train/_graph.py", "jnp.sum(x, dtype=x.dtype)", "jnp.max(x)"

@@ -11,6 +11,7 @@ from funcnets.testing._check import total
 from .reference import KEY
 
 makers, speed_options = strategies.makers(), strategies.loop_options()
+remats = speed_options.map(lambda options: options["remat"])
 lengths = st.sampled_from([0, 1, 2, 3, 5, 6, 7])
 keys = st.sampled_from([None, KEY, jax.random.PRNGKey(1)])
 

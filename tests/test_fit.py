@@ -218,7 +218,8 @@ def test_evaluate_weighs_batches_and_changes_nothing():
 
 
 def test_a_second_fit_and_a_loaded_trainer_do_not_compile(tmp_path):
-    trainer().fit(batch, 3, checkpoint=tmp_path / "run", **QUIET)
+    for steps in 2, 3:
+        trainer().fit(batch, steps, checkpoint=tmp_path / "run", **QUIET)
     with compilations() as events:
         trainer().fit(batch, 30, checkpoint=tmp_path / "run", **QUIET)
     assert not events

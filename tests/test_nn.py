@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import funcnets as fn
 from funcnets.testing import assert_close, unrolled
+from funcnets.testing._check import total
 
 from . import strategies as some
 from .reference import KEY, normal
@@ -182,7 +183,7 @@ def test_cached_decoding_equals_the_full_pass(kv_heads, rotary_base, batch, prom
         return jnp.concatenate([first, *rest], axis=-2)
 
     full = lambda x: unrolled.fold(lambda x, layer: layer(x, is_causal=True), x, layers)
-    both = lambda f: jax.jit(lambda x: (f(x), jax.grad(lambda x: some.total(f(x)))(x)))
+    both = lambda f: jax.jit(lambda x: (f(x), jax.grad(lambda x: total(f(x)))(x)))
     x = normal(0, *batch, 6, 8)
     assert_close(both(cached)(x), both(full)(x))
 

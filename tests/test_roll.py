@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import funcnets as fn
 from funcnets.testing import assert_close
 from funcnets.testing._check import total
-from funcnets.testing._layers import WIDTH, Noisy
+from funcnets.testing._layers import WIDTH, Gated, Noisy, mlp
 
 from . import strategies as some
 from .reference import KEY, code_size, normal
@@ -17,9 +17,9 @@ from .test_stack import Counting, Scale
 
 X = normal(0, WIDTH)
 KINDS = {
-    "g": some.Gated,
+    "g": Gated,
     "n": Noisy,
-    "m": some.mlp,
+    "m": mlp,
     "t": lambda key: jnp.tanh,
     "d": lambda key: eqx.nn.Dropout(0.25),
     "e": lambda key: eqx.nn.Dropout(0.5),
@@ -32,7 +32,7 @@ def build(pattern):
 
 def in_order(layers, x, key=KEY):
     for i, layer in enumerate(layers):
-        keyless = isinstance(layer, some.Gated) or not isinstance(layer, eqx.Module)
+        keyless = isinstance(layer, Gated) or not isinstance(layer, eqx.Module)
         x = layer(x) if keyless else layer(x, key=jax.random.fold_in(key, i))
     return x
 
@@ -167,8 +167,8 @@ def test_training_and_inference_mode():
 
 
 def test_rolled_lists_stack():
-    make = lambda key: fn.roll([some.mlp(key), jnp.tanh, jnp.tanh])
+    make = lambda key: fn.roll([mlp(key), jnp.tanh, jnp.tanh])
     expected = X
     for key in jax.random.split(KEY, 2):
-        expected = jnp.tanh(jnp.tanh(some.mlp(key)(expected)))
+        expected = jnp.tanh(jnp.tanh(mlp(key)(expected)))
     assert_close(fn.Stack(make, 2, key=KEY)(X), expected)

@@ -44,10 +44,18 @@ def test_generated_programs():
     PROPERTIES["nestings"].run("float32", hypothesis.settings().max_examples)
 
 
-def test_a_remat_policy_on_complex_numbers():
-    strategies.Program("stack", strategies.Program("repeat", grad_steps=1), remat="policy").check(
-        jnp.complex64
-    )
+Program = strategies.Program
+# What generated programs have found.
+FOUND = [
+    (Program("stack", Program("repeat", grad_steps=1), remat="policy"), jnp.complex64),
+    (Program("vmap", Program("jvp", Program("while_loop", traced=True))), jnp.float32),
+    (Program("vmap", Program("grad", Program("repeat", traced=True))), jnp.float32),
+]
+
+
+@pytest.mark.parametrize("program, dtype", FOUND)
+def test_programs_that_once_failed(program, dtype):
+    program.check(dtype)
 
 
 @hypothesis.given(strategies.stacks(), strategies.banks(), strategies.layers(), strategies.arrays())
@@ -62,9 +70,26 @@ def test_drawn_models_can_be_called(stack, bank, layer, x):
 
 def test_a_layer_with_statistics_and_dropout_passes():
     make = lambda key: fn.nn.Sequential(
-        fn.nn.Linear(2, 2, key=key), fn.nn.BatchNorm(2), fn.nn.Dropout(0.1)
+        fn.nn.Linear(2, 2, key=key), fn.nn.BatchNorm(2), jnp.tanh, fn.nn.Dropout(0.1)
     )
     check_layer(make, jax.random.normal(KEY, (8, 2)), examples=2)
+
+
+def test_mixed_precision_and_keyword_arguments_pass():
+    def make(key):
+        attention = fn.nn.MultiHeadAttention(2, 4, dtype=jnp.bfloat16, key=key)
+        return eqx.Partial(residual, attention)
+
+    def residual(f, x, mask, key):
+        return x + f(x, mask=mask)
+
+    check_layer(make, jnp.stack([X, -X]), mask=jnp.tri(2, dtype=bool), examples=1)
+
+
+def test_no_error_hides_behind_a_tolerance_of_zero_or_a_masked_logit():
+    for actual, rtol in (X.at[0].set(-1e30) + 1e-7, 0.0), (-X.at[0].set(1e30), None):
+        with pytest.raises(AssertionError):
+            assert_close(actual, X.at[0].set(-1e30), rtol)
 
 
 class Layer(eqx.Module):
@@ -87,9 +112,14 @@ WRONG = {
         jnp.float32(np.random.default_rng().random()), jnp.sin
     ),
     r"In step 0, the output\['h'\] is": lambda _: Layer(X, counting),
+    r"In step 0, the output\['h'\] is .*e-0": lambda _: Layer(X, faint),
     "The gradient of layer 0.w is": lambda _: Layer(X, drifting),
     "compiles again: it holds a new function": lambda _: Layer(X, lambda x: x),
 }
+
+
+def faint(x):
+    return 1e-6 * (x + next(CALLS) % 7)
 
 
 def counting(x):
@@ -109,7 +139,7 @@ def test_a_wrong_layer_fails_in_the_smallest_example(message):
         ({"a": [X, X + 1e-4]}, r"\['a'\]\[1\] is -0.999\d* at \(0,\), not -1.0 within 1.9e-05"),
         ({"a": [X, X * jnp.nan]}, "is nan"),
         ({"a": [X, X.astype(jnp.bfloat16)]}, "is bfloat16 of shape"),
-        ({"a": [X]}, "The leaves are"),
+        ({"a": [X]}, r"nothing stands for `\[.a.\]\[1\]`"),
     ],
 )
 def test_assert_close_names_the_leaf(actual, message):

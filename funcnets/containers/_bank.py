@@ -1,6 +1,5 @@
-import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import equinox as eqx
 import jax
@@ -13,19 +12,15 @@ from ..loops import (
     Stack,
     call_layer,
     check_key,
-    concatenate,
-    first_layer,
     from_stored,
     key_first,
-    kind,
-    layer_outline,
-    select,
     take_layers,
     update_layer,
     vectorised,
 )
-from ..tree import check_index, fingerprint, first_difference, is_traced, show_path, split
+from ..tree import check_index, fingerprint, is_traced, show_path, split
 from . import _padding
+from ._groups import Groups, parts_of
 from ._names import Directory, Id, check_names, code, make_id
 
 Entry = TypeVar("Entry")
@@ -55,28 +50,13 @@ class Bank(eqx.Module, Generic[Entry]):
         *,
         key: PRNGKeyArray | None = None,
     ):
-        if isinstance(make, _Assembled):
-            self._groups, self._directory = make
-            return
-        specs = {n: (s,) for n, s in names.items()} if isinstance(names, Mapping) else {}
-        names = check_names(names)
-        # Stored by name, so that banks that differ only in order have the same leaves.
-        stored = sorted(names)
-        if make is _given:
-            parts = [([name], [specs[name][0]]) for name in stored]
-        else:
-            check_key(key, "`fn.Bank`")
-            same_spec: dict[Hashable, list[str]] = {}
-            make = key_first(make)
-            for name in stored:
-                same_spec.setdefault(fingerprint(specs.get(name)), []).append(name)
-            parts = [(ns, _build(make, ns, specs.get(ns[0], ()), key)) for ns in same_spec.values()]
-        self._groups, self._directory = _group(names, parts)
+        groups = make if isinstance(make, Groups) else _build(make, names, key)
+        self._groups, self._directory = groups
 
     @staticmethod
     def of(entries: Mapping[str, Entry]) -> "Bank[Entry]":
         """A bank of entries that exist already."""
-        return Bank(_given, _check_dict(entries))
+        return _bank(Groups.of(_check_dict(entries), parts_of(entries), {}))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -140,30 +120,13 @@ class Bank(eqx.Module, Generic[Entry]):
                 f"The bank has an entry {taken[0]!r} already. Replace it with "
                 "`bank.at[name].set(entry)`, or remove it first."
             )
-        widths = dict(self._directory.widths)
-        if widths:
-            like = first_layer(self._groups[self._directory.place(next(iter(widths)))[0]])
-            shapes = _padding.shapes_of(like)
-            for name, entry in entries.items():
-                own = _padding.shapes_of(entry)
-                if _padding.fits(own, shapes) and kind(
-                    wide := _padding.resize(entry, shapes)
-                ) == kind(like):
-                    entries[name], widths[name] = wide, own
-        added = [([name], [entry]) for name, entry in entries.items()]
-        return _assemble((*self.names, *entries), [*self._parts(), *added], widths)
+        return _bank(self._stored().add(entries))
 
     def remove(self, *names: str) -> "Bank[Entry]":
         """A bank without these entries."""
-        gone = {name for name in names if self._directory.place(name)}
-        kept = lambda names: [i for i, name in enumerate(names) if name not in gone]
-        parts = [
-            ([ns[i] for i in kept(ns)], select(stack, kept(ns)))
-            for ns, stack in self._parts()
-            if kept(ns)
-        ]
-        widths = {name: shapes for name, shapes in self._directory.widths if name not in gone}
-        return _assemble(tuple(name for name in self if name not in gone), parts, widths)
+        for name in names:
+            self._directory.place(name)
+        return _bank(self._stored().remove(set(names)))
 
     def padded(self) -> "Bank[Entry]":
         """Pads all entries with zeros to the widest, so that one compilation serves them all.
@@ -175,30 +138,11 @@ class Bank(eqx.Module, Generic[Entry]):
         >>> bank["a"].tolist(), bank.unpadded()["a"].tolist()
         ([1.0, 0.0, 0.0], [1.0])
         """
-        parts = self.unpadded()._parts()
-        own = [_padding.shapes_of(stack._layers, 1) for _, stack in parts]
-        if len(set(map(_padding.outline_of, own))) > 1:
-            _check_alike(parts)
-        shapes = _padding.widest(own)
-        widths = {name: s for (names, _), s in zip(parts, own, strict=True) for name in names}
-        parts = [
-            (names, stack._with(_padding.resize(stack._layers, shapes, 1)))
-            for names, stack in parts
-        ]
-        _check_alike(parts)
-        return _assemble(self.names, parts, widths)
+        return _bank(self._stored().padded())
 
     def unpadded(self) -> "Bank[Entry]":
         """Undoes `padded`."""
-        widths, parts = dict(self._directory.widths), []
-        for names, stack in self._parts():
-            rows: dict[Any, list[int]] = {}
-            for row, name in enumerate(names):
-                rows.setdefault(widths.get(name, ()), []).append(row)
-            for shapes, own in rows.items():
-                layers = _padding.resize(select(stack, own)._layers, shapes, 1)
-                parts.append(([names[row] for row in own], from_stored(layers, len(own))))
-        return _assemble(self.names, parts, {}) if widths else self
+        return _bank(self._stored().unpadded())
 
     def __len__(self) -> int:
         return len(self.names)
@@ -226,8 +170,8 @@ class Bank(eqx.Module, Generic[Entry]):
         groups[group] = groups[group].at[row].set(entry)
         return eqx.tree_at(lambda bank: bank._groups, self, tuple(groups))
 
-    def _parts(self) -> list[tuple[list[str], Stack[Entry]]]:
-        return list(zip(self._directory.members, self._groups, strict=True))
+    def _stored(self) -> Groups:
+        return Groups(self._groups, self._directory)
 
     def _masked(self, entry: Entry, group: int, row: Any) -> Entry:
         sizes = self._directory.sizes[group]
@@ -293,64 +237,26 @@ def banks_in(model: PyTree) -> list[Directory]:
     return found
 
 
-def _given(*_: Any) -> Any:
-    """Takes the place of `make` when the entries exist already."""
+def _bank(groups: Groups) -> Bank[Any]:
+    return Bank(groups, ())  # pyright: ignore[reportArgumentType]
 
 
-def _build(make: Callable[..., Entry], names: list[str], spec: Any, key: Any) -> Stack[Entry]:
-    def entry(code: Array) -> Entry:
-        return make(jax.random.fold_in(jax.random.fold_in(key, code[0]), code[1]), *spec)
+def _build(make: Callable[..., Any], names: Any, key: Any) -> Groups:
+    """Makes the entries that have equal specs in one call."""
+    specs = {name: (spec,) for name, spec in names.items()} if isinstance(names, Mapping) else {}
+    names, make = check_names(names), key_first(make)
+    check_key(key, "`fn.Bank`")
+    same_spec: dict[Hashable, list[str]] = {}
+    for name in sorted(names):
+        same_spec.setdefault(fingerprint(specs.get(name)), []).append(name)
 
-    codes = np.array([code(name) for name in names], np.uint32)
-    return from_stored(vectorised(entry, lambda: [jnp.asarray(codes)]), len(names))
+    def stack(own: list[str]) -> Stack[Any]:
+        own_key = lambda code: jax.random.fold_in(jax.random.fold_in(key, code[0]), code[1])
+        entry = lambda code: make(own_key(code), *specs.get(own[0], ()))
+        codes = np.array([code(name) for name in own], np.uint32)
+        return from_stored(vectorised(entry, lambda: [jnp.asarray(codes)]), len(own))
 
-
-def _group(
-    names: tuple[str, ...], parts: Sequence[tuple[list[str], Any]]
-) -> tuple[tuple[Stack[Any], ...], Directory]:
-    """Joins the parts whose entries can stack. A part is some names and their entries."""
-    by_kind: dict[Hashable, list[tuple[list[str], Stack[Any]]]] = {}
-    loose: dict[Hashable, list[tuple[str, Any]]] = {}
-    for own, entries in parts:
-        if isinstance(entries, Stack):
-            by_kind.setdefault(kind(first_layer(entries)), []).append((own, entries))
-        else:
-            loose.setdefault(kind(entries[0]), []).append((own[0], entries[0]))
-    for key, pairs in loose.items():
-        by_kind.setdefault(key, []).append(([n for n, _ in pairs], Stack.of(e for _, e in pairs)))
-    stacks, group_of = [], {}
-    for alike in sorted(by_kind.values(), key=lambda alike: min(min(own) for own, _ in alike)):
-        stored = [name for own, _ in alike for name in own]
-        group_of |= dict.fromkeys(stored, len(stacks))
-        order = sorted(range(len(stored)), key=stored.__getitem__)
-        stacks.append(select(concatenate([stack for _, stack in alike]), order))
-    return tuple(stacks), Directory(names, tuple(group_of[name] for name in names))
-
-
-def _assemble(names: tuple[str, ...], parts: Any, widths: Mapping[str, Any]) -> Bank[Any]:
-    groups, directory = _group(check_names(names), parts)
-    directory = dataclasses.replace(directory, widths=tuple(sorted(widths.items())))
-    return Bank(_Assembled(groups, directory), ())  # pyright: ignore[reportArgumentType]
-
-
-class _Assembled(NamedTuple):
-    """Takes the place of `make` when the groups exist already."""
-
-    groups: Any
-    directory: Directory
-
-
-def _check_alike(parts: Sequence[tuple[list[str], Stack[Any]]]) -> None:
-    for names, stack in parts[1:]:
-        if found := first_difference(
-            *(layer_outline(first_layer(s)) for s in (parts[0][1], stack))
-        ):
-            raise ValueError(
-                f"Padding cannot make these entries alike: {show_path('entry', found.path)} is "
-                f"{found.left} in {parts[0][0][0]!r} but {found.right} in {names[0]!r}. They may "
-                "differ only in the sizes of their arrays, as Linear layers do. A norm over the "
-                "width that varies would count the zeros, so put it on the other side."
-            )
+    return Groups.of(names, [(own, stack(own)) for own in same_spec.values()], {})
 
 
 def _check_dict(entries: Any) -> Mapping[str, Any]:

@@ -44,11 +44,10 @@ class Linen(Definition):
         from flax.errors import InvalidRngError
 
         given = {} if call.takes(self.unbound, "rngs") else call.kwargs.pop("rngs", {})
+        key: Any = call.key
         seed = lambda name: (
-            call.key
-            if name == "dropout"
-            else jax.random.fold_in(call.key, zlib.crc32(name.encode()))
-        )  # pyright: ignore
+            key if name == "dropout" else jax.random.fold_in(key, zlib.crc32(name.encode()))
+        )
         rngs = {} if call.key is None else {name: seed(name) for name in self.streams}
         rngs |= given if isinstance(given, Mapping) else {"params": given}
         # A scan splits streams by name, and Flax tells their names only by missing them.

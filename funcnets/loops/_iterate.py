@@ -160,7 +160,7 @@ class _Loop:
             return [None] * (n_args + n_tape) + [c if x is None else None for x, c in linear]
 
         types = [t.to_tangent_aval() for t in select(self.step.out_types, moving[n:])]
-        return self.op(("push", *moving), run, types, jvp=jvp_of(by_tree), transpose=transpose)
+        return self.op(("push", *moving), run, types, smooth=by_tree, transpose=transpose)
 
     def pull(self, tape: Tape, n_tape: int, present: list[bool]) -> Op:
         """`(*primals, *tape, *cotangents) -> cotangents`, for the outputs that are `present`."""
@@ -176,7 +176,7 @@ class _Loop:
             return list(jax.vjp(f, *select(primals, moving))[1](list(args[n_args + n_tape :])))
 
         types = [t.to_tangent_aval() for t in select(self.step.in_types, moving)]
-        rules = {"jvp": jvp_of(by_tree), "run_example": functools.partial(run, masked=True)}
+        rules = {"smooth": by_tree, "run_example": functools.partial(run, masked=True)}
         return self.op(("pull", *moving, *present), run, types, **rules)
 
     def tree(self, steps: Array, args: Arrays) -> Arrays:

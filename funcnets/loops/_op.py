@@ -66,6 +66,9 @@ class Op:
     batch: Callable[[Batch, Arrays, Axes], tuple[Arrays, Axes]] | None = None  # default: map it
     transpose: Callable[[Sparse, Sparse], Sparse] | None = None
     run_example: Callable[..., Arrays] | None = None  # what to map, if not `run`
+    # In place of `jvp`: an equal function to differentiate. It is mapped first, since a `cond` that
+    # is differentiated and then mapped cannot be transposed.
+    smooth: Callable[..., Arrays] | None = None
 
     def __call__(self, *args: Any) -> Arrays:
         return op_p.bind(*args, source=self.source, settings=self.settings, op=self)
@@ -89,6 +92,7 @@ class Op:
             settings=(self.settings, batch.name, axes),
             jvp=self.jvp and batch.map(self.jvp, (list(axes), list(axes))),
             transpose=self.transpose and transpose,
+            smooth=self.smooth and batch.map(self.smooth, axes),
         )
 
 
@@ -191,11 +195,12 @@ def _types(*_: Any, op: Op, **__: Any) -> tuple[Any, Any]:
 
 def _jvp(primals: Any, tangents: Any, *, op: Op, **_: Any) -> tuple[Arrays, list[Any]]:
     tangents = [None if _is_zero(t) else t for t in tangents]
-    if all(t is None for t in tangents) or op.jvp is None:
+    rule = jvp_of(op.smooth) if op.smooth else op.jvp
+    if all(t is None for t in tangents) or rule is None:
         outs = op(*primals)
         out_tangents = [None] * len(outs)
     else:
-        outs, out_tangents = op.jvp(list(primals), tangents)
+        outs, out_tangents = rule(list(primals), tangents)
     zero = lambda x: ad.Zero(jax.typeof(x).to_tangent_aval())
     return outs, [zero(x) if t is None else t for x, t in zip(outs, out_tangents, strict=True)]
 

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -66,14 +66,12 @@ class Program:
         jaxpr, taken = dce_jaxpr(self.jaxpr.replace(outvars=outvars, eqns=eqns[::-1]), True)
         return Program(jaxpr), taken
 
-    def primitives(self) -> set[str]:
-        """The names of the primitives in it, at any depth."""
-        names, todo = set(), [self.jaxpr]
+    def equations(self) -> Iterator[JaxprEqn]:
+        """All of them, at any depth."""
+        todo = [self.jaxpr]
         while todo:
-            jaxpr = todo.pop()
-            names.update(eqn.primitive.name for eqn in jaxpr.eqns)
-            todo.extend(subjaxprs(jaxpr))
-        return names
+            todo.extend(subjaxprs(jaxpr := todo.pop()))
+            yield from jaxpr.eqns
 
     @functools.cached_property
     def computation(self) -> Hashable:

@@ -6,9 +6,16 @@ import jax
 from jaxtyping import PRNGKeyArray, PyTree
 
 from ..loops import step_layer
-from ..tree import Fixed, has_statistics, unwrap
+from ..tree import Fixed, converts, has_statistics, unwrap
 
 
+def _hide_functions(layers: Any) -> Any:
+    """A bare function is no array, and as a leaf it would stop plain `jax.jit`."""
+    is_bare = lambda f: callable(f) and jax.tree_util.all_leaves([f])
+    return tuple(Fixed(f) if is_bare(f) else f for f in layers) if type(layers) is tuple else layers
+
+
+@converts("layers", _hide_functions)
 class Sequential(eqx.Module):
     """Calls layers and functions in order. Layer `i` gets `fold_in(key, i)` if it takes a `key`.
 
@@ -31,8 +38,7 @@ class Sequential(eqx.Module):
                     f"Argument {i} of Sequential is a {type(layer).__name__}, not a layer. For a "
                     "list of layers, write `Sequential(*layers)`."
                 )
-        # A bare function is no array, and as a leaf it would stop plain `jax.jit`.
-        self.layers = tuple(Fixed(f) if jax.tree_util.all_leaves([f]) else f for f in layers)
+        self.layers = layers
 
     def __len__(self) -> int:
         return len(self.layers)

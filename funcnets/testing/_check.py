@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from hypothesis import strategies as st
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from ..loops import Stack, key_first
-from ..tree import first_difference, has_statistics, outline, show_path
+from ..loops import Stack, check_count, key_first, trace
+from ..tree import first_difference, has_statistics, outline, show_path, split
 from . import strategies, unrolled
-from ._assertions import assert_close, compilations
+from ._assertions import assert_close, compilations, tolerance
 
 
 def settings(examples: int, shrink: bool = True) -> hypothesis.settings:
@@ -30,7 +30,7 @@ def settings(examples: int, shrink: bool = True) -> hypothesis.settings:
         database=None,
         phases=phases,
         report_multiple_bugs=False,
-        suppress_health_check=list(hypothesis.HealthCheck),
+        suppress_health_check=list(hypothesis.HealthCheck),  # pyright: ignore[reportArgumentType]
     )
 
 
@@ -40,15 +40,19 @@ def check_layer(
     *args: Any,
     examples: int = 8,
     rtol: float | None = None,
+    **kwargs: Any,
 ) -> None:
     """Asserts that `fn.Stack(make, n, key=key)` acts as the list of its layers does.
 
     For several depths, keys and remat options it compares the layers, each step's output, running
-    statistics, gradients and `vmap`, and checks that an equal stack compiles nothing. `args` go to
-    every layer. A failure names the first step and leaf that differ, in the smallest example.
+    statistics, gradients and `vmap`, and checks that an equal stack compiles nothing. `args` and
+    `kwargs` go to every layer. `rtol` is by default the `tolerance` of the narrowest type that the
+    layer computes in. A failure names the first step and leaf that differ, in the smallest example.
 
     >>> fn.testing.check_layer(lambda key: fn.nn.Linear(4, 4, key=key), jnp.ones(4), examples=1)
     """
+    check_count(examples, "examples", 1)
+    Stack(make, 1, key=jax.random.key(0))  # for its errors, such as a layer in place of `make`
     if not any(map(eqx.is_inexact_array, jax.tree.leaves(example_input))):
         raise TypeError(
             "`example_input` must hold a floating-point array, as a layer's output does."
@@ -61,7 +65,7 @@ def check_layer(
         options=strategies.loop_options(),
     )
     def stacked_equals_unrolled(depth: int, seed: int, options: dict[str, Any]) -> None:
-        check_once(key_first(make), example_input, args, depth, seed, options, rtol)
+        check_once(key_first(make), example_input, depth, seed, options, rtol, *args, **kwargs)
 
     stacked_equals_unrolled()
 
@@ -69,27 +73,40 @@ def check_layer(
 def check_once(
     make: Callable[..., Any],
     x: PyTree,
-    args: Any,
     depth: int,
     seed: int,
     options: dict[str, Any],
-    rtol: float | None = None,
+    rtol: float | None,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
     build_key, key, other_key = jax.random.split(jax.random.key(seed), 3)
     layers = [make(k) for k in jax.random.split(build_key, depth)]
     stack, stateful = Stack(make, depth, key=build_key, **options), has_statistics(layers[0])
+    call = lambda layer, x, key: unrolled.call(layer, x, key, *args, **kwargs)
+    if rtol is None:
+        rtol = max(
+            tolerance(t, 25 * depth) for t in _float_types(lambda: call(layers[0], x, key), x)
+        )
+
+    def close(actual: Any, expected: Any, name: str) -> None:
+        floats = (a for a in jax.tree.leaves(expected) if eqx.is_inexact_array(a))
+        # Leaves that are zero but for rounding are held to the size of the others.
+        scale = min(1.0, max((float(abs(a).max(initial=0)) for a in floats), default=1.0))
+        assert_close(actual, expected, rtol, scale=scale, name=name)
 
     def same(actual: Any, expected: Any, name: str) -> None:
         for i in range(depth):
-            assert_close(actual[i], expected[i], rtol, length=25 * depth, name=name.format(i))
+            close(actual[i], expected[i], name.format(i))
 
     def stacked(stack: Stack[Any], x: PyTree) -> tuple[PyTree, Any]:
-        return stack.update(x, *args, key=key) if stateful else (stack(x, *args, key=key), stack)
+        out = (stack.update if stateful else stack)(x, *args, key=key, **kwargs)
+        return out if stateful else (out, stack)
 
     def python(layers: list[Any], x: PyTree) -> tuple[PyTree, list[Any]]:
         def step(x: PyTree, layer: Any, key: PRNGKeyArray) -> Any:
-            out = unrolled.call(layer, x, key, *args)
-            x, layer = out if stateful else (out, layer)
+            x, layer = call(layer, x, key) if stateful else (call(layer, x, key), layer)
             return x, (x, layer)
 
         return unrolled.scan(step, x, layers, key=key)
@@ -99,7 +116,7 @@ def check_once(
 
     same(stack, layers, "As built, layer {}")
     outputs, updated = zip(*python(layers, x)[1], strict=True)
-    activations = stack.activations(x, *args, key=key)
+    activations = stack.activations(x, *args, key=key, **kwargs)
     steps = [jax.tree.map(lambda y, i=i: y[i], activations) for i in range(depth)]
     same(steps, outputs, "In step {}, the output")
     same(stacked(stack, x)[1], updated, "After the call, layer {}")
@@ -111,12 +128,12 @@ def check_once(
         by_layers,
         "The gradient of layer {}",
     )
-    assert_close(by_x, expected, rtol, length=25 * depth, name="The gradient of the input")
+    close(by_x, expected, "The gradient of the input")
 
     inputs = x, jax.tree.map(lambda a: a / 2 if eqx.is_inexact_array(a) else a, x)
     batched = eqx.filter_vmap(lambda x: stacked(stack, x)[0])(unrolled.stacked(inputs))
     expected = unrolled.stacked([python(layers, x)[0] for x in inputs])
-    assert_close(batched, expected, rtol, length=25 * depth, name="Under vmap, the output")
+    close(batched, expected, "Under vmap, the output")
 
     other = Stack(make, depth, key=other_key, **options)
     with compilations() as events:
@@ -126,6 +143,14 @@ def check_once(
         if found := first_difference(outline(stack[0]), outline(other[0])):
             cause = f"{show_path('layer', found.path)} is {found.left}, then {found.right}"
         raise AssertionError(f"A second stack from `make` compiles again: {cause}.")
+
+
+def _float_types(f: Callable[[], PyTree], x: PyTree) -> set[Any]:
+    """Those of `x`, and all that `f` computes in."""
+    equations = trace(lambda: split(f()))[0].equations()
+    found = [*jax.tree.leaves(x), *(v.aval for eqn in equations for v in eqn.outvars)]
+    dtypes = {t.dtype for t in found if hasattr(t, "dtype")}
+    return {jnp.result_type(dtype) for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)}
 
 
 def total(tree: PyTree) -> Array:

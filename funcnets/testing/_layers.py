@@ -56,5 +56,18 @@ class Attention(eqx.Module):
         return x + self.attention(tokens, tokens, tokens, key=key).reshape(WIDTH)
 
 
+class Normalised(eqx.Module):
+    """It has running statistics, and so returns itself too."""
+
+    inner: nn.Sequential
+
+    def __init__(self, key: PRNGKeyArray):
+        self.inner = nn.Sequential(nn.Linear(2, 2, key=key), jnp.sin, nn.BatchNorm(2, epsilon=0.1))
+
+    def __call__(self, x: Array) -> tuple[Array, "Normalised"]:
+        y, inner = self.inner(x.reshape(-1, 2))
+        return x + y.ravel(), eqx.tree_at(lambda layer: layer.inner, self, inner)
+
+
 def mlp(key: PRNGKeyArray) -> eqx.nn.MLP:
     return eqx.nn.MLP(WIDTH, WIDTH, 3, 1, activation=jax.nn.silu, key=key)

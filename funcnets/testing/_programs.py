@@ -72,7 +72,7 @@ class Program:
         return {"remat": _REMATS.get(self.remat, self.remat), "unroll": self.unroll}
 
     def _count(self, tag: Any) -> Any:
-        return (self.n + 1 + tag) % (self.n + 1) if self.traced else self.n
+        return self.n - (tag - 1) % (self.n + 1) if self.traced else self.n
 
 
 def _numbers(seed: int, dtype: Any, *shape: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from ..train import Trainer, freeze, shard, unfreeze
 from . import strategies, unrolled
 from ._assertions import assert_close, tolerance
 from ._check import check_once, settings
+from ._layers import Normalised
 from ._programs import LOOPS, TRANSFORMS, Program
 
 DTYPES = "float32", "float64", "bfloat16", "complex64"
@@ -45,7 +47,7 @@ def _program(case: tuple[Program, bool], dtype: Any) -> None:
 
 def _programs(*levels: Any, corners: Sequence[Program] = (), **options: Any) -> Property:
     cases = lambda: st.tuples(strategies.programs(*levels), st.booleans())
-    return Property(_program, cases, [(program, True) for program in corners], **options)
+    return Property(_program, cases, list(zip(corners, itertools.cycle([True, False]))), **options)
 
 
 def _corners(kind: str) -> Iterator[Program]:
@@ -57,13 +59,14 @@ def _corners(kind: str) -> Iterator[Program]:
     yield loop(reverse=True, remat="nested", grad_steps=2)
     yield loop(traced=True, reverse=kind != "while_loop", grad_steps=2)
     yield Program("vmap", loop(n=3, traced=True))
+    yield Program("scan", loop(n=3, traced=kind in ("scan", "repeat")), n=3)
     if kind == "while_loop":  # longer than one tape
         yield loop(n=70)
 
 
 def _layer(case: Any, dtype: Any) -> None:
     make, depth, options = case
-    check_once(make, jnp.linspace(-1, 1, strategies.WIDTH, dtype=dtype), (), depth, 0, options)
+    check_once(make, jnp.linspace(-1, 1, strategies.WIDTH, dtype=dtype), depth, 0, options, None)
 
 
 def _indices(index: int, dtype: Any) -> None:
@@ -156,7 +159,7 @@ def _sharded_program(program: Program, dtype: Any) -> None:
     devices = mesh_devices()
     mesh = jax.sharding.Mesh(devices, ("devices",), (jax.sharding.AxisType.Auto,))
     xs, tags = _numbers(0, dtype, len(devices), 3), np.arange(len(devices), dtype=np.int32)
-    w, key = np.asarray(xs[0]), jax.random.key(0)
+    w, key = _numbers(1, dtype, 3), jax.random.key(0)
     run = jax.jit(jax.vmap(lambda x, tag: program.function(True)(x, w, tag, key)))
     actual = run(*jax.device_put((xs, tags), jax.NamedSharding(mesh, jax.P("devices"))))
     expected = [program.function(False)(x, w, tag, key) for x, tag in zip(xs, tags, strict=True)]
@@ -173,7 +176,7 @@ PROPERTIES = {
     **{kind: _programs([kind], corners=list(_corners(kind))) for kind in LOOPS},
     "transforms": _programs(list(TRANSFORMS), list(LOOPS)),
     "nestings": _programs(None, None, None, dtypes=("float32", "float64", "complex64")),
-    "layers": Property(_layer, _layers, dtypes=_REAL),
+    "layers": Property(_layer, _layers, [(Normalised, 3, {"remat": True})], _REAL),
     "indices": Property(_indices, lambda: st.integers(-5, 5), [3, -1, -4, 2]),
     "training": Property(
         _training,
@@ -184,7 +187,7 @@ PROPERTIES = {
     "bank_training": Property(
         _bank_training,
         lambda: st.tuples(_optimisers(), _schedules()),
-        [("AdamW", ["aab", "cbc", "aaa"])],
+        [("AdamW", ["aab", "cbc", "aaa"]), ("AdamW", ["abababa", "ccccccc"])],
         _SINGLE,
     ),
     "mesh_loops": Property(

@@ -42,17 +42,29 @@ Make = Callable[[Array], Any]
 
 
 def keys() -> SearchStrategy[Array]:
+    """Random keys."""
     return st.integers(0, 99).map(jax.random.key)
 
 
 def arrays(
     shapes: Sequence[tuple[int, ...]] = ((WIDTH,),), dtypes: Sequence[Any] = (jnp.float32,)
 ) -> SearchStrategy[Array]:
-    """Normal numbers. They are drawn from a seed, so that no example is all zeros."""
-    normal = lambda seed, shape, dtype: jnp.asarray(
-        np.random.default_rng(seed).standard_normal(shape)
-    ).astype(dtype)
-    return st.builds(normal, st.integers(0, 99), st.sampled_from(shapes), st.sampled_from(dtypes))
+    """Arrays of one of the shapes and dtypes. They come from a seed, so are seldom all alike."""
+    if not all(isinstance(x, Sequence) for x in (dtypes, shapes, *shapes)):
+        raise TypeError("Give lists of choices, as in `arrays([(2, 3)], [jnp.bfloat16])`.")
+
+    def draw(seed: int, shape: tuple[int, ...], dtype: Any) -> Array:
+        random = np.random.default_rng(seed)
+        if not jnp.issubdtype(dtype, jnp.inexact):
+            return jnp.asarray(
+                random.integers(2 if dtype == np.dtype(bool) else 100, size=shape), dtype
+            )
+        real, imaginary = random.standard_normal((2, *shape))
+        return jnp.asarray(
+            real + 1j * imaginary if jnp.issubdtype(dtype, jnp.complexfloating) else real, dtype
+        )
+
+    return st.builds(draw, st.integers(0, 99), st.sampled_from(shapes), st.sampled_from(dtypes))
 
 
 def pytrees(leaves: SearchStrategy[Any] | None = None, max_leaves: int = 4) -> SearchStrategy[Any]:
@@ -75,6 +87,7 @@ def makers() -> SearchStrategy[Make]:
 
 
 def layers(make: Make | None = None) -> SearchStrategy[Any]:
+    """Layers from `make`, or from any of the `makers`."""
     return st.builds(lambda make, key: make(key), _or_any(make), keys())
 
 
@@ -85,11 +98,13 @@ def loop_options() -> SearchStrategy[dict[str, Any]]:
 
 
 def stacks(make: Make | None = None, max_length: int = 7) -> SearchStrategy[Stack[Any]]:
+    """Stacks of `layers`, with any `loop_options`."""
     build = lambda make, n, key, options: Stack(make, n, key=key, **options)
     return st.builds(build, _or_any(make), st.integers(1, max_length), keys(), loop_options())
 
 
 def banks(make: Make | None = None, max_size: int = 6) -> SearchStrategy[Bank[Any]]:
+    """Banks of `layers`, with odd names."""
     names = st.lists(st.text("ab.é/", max_size=3), min_size=1, max_size=max_size, unique=True)
     return st.builds(
         lambda make, names, key: Bank(make, names, key=key), _or_any(make), names, keys()
@@ -100,7 +115,11 @@ def programs(*levels: Sequence[str] | None) -> SearchStrategy[Program]:
     """Nested loops, containers and transforms. `program.check()` compares one with plain Python.
 
     Each level, from the outside in, lists its kinds, or is None for any. The default is three.
+    The kinds are scan, static, repeat, while_loop, fixed_point, stack, roll, bank, jit, remat,
+    vmap, grad and jvp.
     """
+    if not all(set(kinds or ()) <= set(KINDS) for kinds in levels):
+        raise ValueError(f"Each level is a list of some of {list(KINDS)}, but they are {levels}.")
 
     def one(kinds: Sequence[str] | None) -> SearchStrategy[Program]:
         return st.builds(

@@ -23,6 +23,8 @@ def scan(
     f: Body, init: PyTree, xs: Sequence[Any], *, key: Any = None, reverse: bool = False
 ) -> tuple[PyTree, list[Any]]:
     """`xs` is a list with one `x` per step. Returns the carry and a list of outputs."""
+    if isinstance(xs, (tuple, dict)):
+        raise TypeError("Here `xs` is a list of the steps' inputs. Write `list(zip(*arrays))`.")
     carry, ys = init, [None] * len(xs)
     for i in reversed(range(len(xs))) if reverse else range(len(xs)):
         carry, ys[i] = f(carry, xs[i], **_keyword(key, i))
@@ -30,6 +32,7 @@ def scan(
 
 
 def fold(f: Body, init: PyTree, xs: Sequence[Any], **options: Any) -> PyTree:
+    """As `scan` here, for an `f` that returns the carry alone."""
     return scan(lambda *args, **key: (f(*args, **key), None), init, xs, **options)[0]
 
 
@@ -42,6 +45,7 @@ def repeat(
     key: Any = None,
     reverse: bool = False,
 ) -> PyTree:
+    """What `fn.repeat` equals."""
     carry = init
     for step, i in enumerate(reversed(range(n)) if reverse else range(n)):
         carry = f(carry, **_keyword(key, i))
@@ -54,6 +58,7 @@ def repeat(
 def while_loop(
     cond: Body, f: Body, init: PyTree, *, max_steps: int, key: Any = None
 ) -> Result[Any]:
+    """What `fn.while_loop(..., throw=False)` equals."""
     carry, steps = init, 0
     while cond(carry) and steps < max_steps:
         carry = f(carry, **_keyword(key, steps))
@@ -61,14 +66,15 @@ def while_loop(
     return Result(carry, steps, not cond(carry))  # pyright: ignore[reportArgumentType]
 
 
-def call(layer: Any, x: PyTree, key: Any = None, *args: Any) -> Any:
+def call(layer: Any, x: PyTree, key: Any = None, /, *args: Any, **kwargs: Any) -> Any:
     """The rule for containers: the key goes only to a layer that takes one."""
     parameters = inspect.signature(layer).parameters.values()
     takes = any(p.name == "key" or p.kind is p.VAR_KEYWORD for p in parameters)
-    return layer(x, *args, key=key) if takes and key is not None else layer(x, *args)
+    return layer(x, *args, **kwargs, **({"key": key} if takes and key is not None else {}))
 
 
 def stacked(ys: Sequence[PyTree]) -> PyTree:
+    """A list of outputs, as `fn.scan` returns them."""
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *ys)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, UInt32
 
 from ..containers import Id, make_id
-from ..tree import Skeleton, fingerprint
+from ..tree import Skeleton, fingerprint, outline
 
 _NUMBERS = (int, float, complex)
 
@@ -90,6 +90,20 @@ class Batches:
         if isinstance(x, (list, tuple)):
             return len(x) > 0 and all(isinstance(name, str) and name in self.names for name in x)
         return isinstance(x, np.ndarray) and not _is_data(x)
+
+
+def check_batches(batches: Any, functions: bool) -> None:
+    one = type(batches) is tuple and len(batches) > 1 and all(map(eqx.is_array, batches))
+    listed = isinstance(batches, Iterable) and not isinstance(batches, (str, dict))
+    if one or not (listed or (functions and callable(batches))):
+        raise TypeError(
+            f"Expected batches, such as `[(x, y), ...]`, but got {outline(batches)!r:.200}. Put a "
+            "single batch in a list."
+        )
+
+
+def arguments(batch: Any) -> tuple[Any, ...]:
+    return tuple(batch) if type(batch) in (tuple, list) else (batch,)
 
 
 def _split(parts: Any) -> tuple[list[Any], Skeleton]:

@@ -97,7 +97,8 @@ class Setup:
         if self.mesh and self.shardings:
             new = list(map(_mesh.put, new, self.shardings))
             outs = [_mesh.put(x, jax.NamedSharding(self.mesh, jax.P())) for x in outs]
-        return [*(new[i] for i in changed), *outs, *[finite] * (mode == "fit")], (changed, skeleton)  # pyright: ignore
+        outs = outs if finite is None else [*outs, finite]
+        return [*(new[i] for i in changed), *outs], (changed, skeleton)
 
     def _compile(
         self,
@@ -120,7 +121,8 @@ class Setup:
         places = tuple(
             place for i, place in sorted(zip(order, range(len(order)), strict=True)) if taken[i]
         )
-        primitives, data_types = program.primitives(), traced.in_types[last:]
+        primitives = {eqn.primitive.name for eqn in program.equations()}
+        data_types = traced.in_types[last:]
         # A step that can raise would take the last good state down with it.
         safe = mode == "step" or not any("callback" in name for name in primitives)
         donates = (

@@ -1,7 +1,6 @@
-"""Many steps: `Trainer.fit` and `Trainer.evaluate`."""
+"""`Trainer.fit`."""
 
 import contextlib
-import dataclasses
 import itertools
 import signal
 import sys
@@ -10,17 +9,16 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 from tqdm.auto import tqdm
 
 from ..loops import check_count, is_staging
-from ..tree import is_traced, outline
-from ._batch import Batch
+from ..tree import is_traced
+from ._batch import Batch, arguments, check_batches
 from ._checkpoint import resume, save
-from ._compiled import Compiled, Mode
-from ._mesh import put
+from ._compiled import Compiled
+from ._history import History, scalars
 
 SECONDS_PER_CALL = 0.1  # so that the progress bar moves, and Ctrl-C is heard
 
@@ -31,20 +29,6 @@ class Options(NamedTuple):
     checkpoint: Any
     checkpoint_every: int
     progress: bool
-
-
-@dataclasses.dataclass(frozen=True)
-class History:
-    """The first `length` calls of a run, each with its number of steps and its scalar metrics."""
-
-    calls: list[tuple[int, dict[str, np.ndarray]]]
-    length: int
-
-    def table(self) -> dict[str, np.ndarray]:
-        calls = self.calls[: self.length]
-        names = dict.fromkeys(name for _, metrics in calls for name in metrics)
-        column = lambda name: [m[name] if name in m else np.full(n, np.nan) for n, m in calls]
-        return {name: np.concatenate(column(name)) for name in names}
 
 
 def fit(trainer: Any, batches: Any, steps: int | None, options: Options) -> Any:
@@ -93,7 +77,7 @@ def fit(trainer: Any, batches: Any, steps: int | None, options: Options) -> Any:
 
 def _batches(batches: Any, first: int, skipped: int, steps: int | None, path: Any) -> Iterator[Any]:
     """The batches that are left, after those that a checkpoint has seen."""
-    _check_batches(batches, functions=True)
+    check_batches(batches, functions=True)
     if isinstance(batches, Iterable):
         source = itertools.islice(batches, steps)
         enough = sum(1 for _ in itertools.islice(source, skipped)) == skipped
@@ -106,20 +90,6 @@ def _batches(batches: Any, first: int, skipped: int, steps: int | None, path: An
             "`fit` all the batches of the run, for all epochs, or use another path for a new run."
         )
     return source
-
-
-def _check_batches(batches: Any, functions: bool) -> None:
-    one = type(batches) is tuple and len(batches) > 1 and all(map(eqx.is_array, batches))
-    listed = isinstance(batches, Iterable) and not isinstance(batches, (str, dict))
-    if one or not (listed or (functions and callable(batches))):
-        raise TypeError(
-            f"Expected batches, such as `[(x, y), ...]`, but got {outline(batches)!r:.200}. Put a "
-            "single batch in a list."
-        )
-
-
-def _arguments(batch: Any) -> tuple[Any, ...]:
-    return tuple(batch) if type(batch) in (tuple, list) else (batch,)
 
 
 class _Run:
@@ -141,7 +111,7 @@ class _Run:
         options = self.options
         try:
             for step, batch in enumerate(source, self.steps + 1):
-                self._add(self.setup.read(_arguments(batch)))
+                self._add(self.setup.read(arguments(batch)))
                 calls_back = options.callback and step % options.callback_every == 0
                 saves = options.checkpoint is not None and step % options.checkpoint_every == 0
                 if calls_back or saves:
@@ -222,7 +192,7 @@ class _Run:
             self.metrics = lambda i=count - 1: compiled.metrics.fill(x[i] for x in arrays)
             if done:
                 rows = compiled.metrics.fill(x[:done] for x in arrays)
-                self.calls.append((done, _scalars(rows, 1)))
+                self.calls.append((done, scalars(rows, 1)))
                 self.steps += done
                 self.bar.set_postfix_str(f"loss={rows['loss'][-1]:.4g}", refresh=False)
                 self.bar.update(done)
@@ -258,29 +228,3 @@ def _uninterrupted() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
     if heard:
         handler(*heard[0])
-
-
-def _scalars(metrics: dict[str, Any], ndim: int) -> dict[str, np.ndarray]:
-    """The metrics that are one number a step. Nested ones are named like "outer/inner"."""
-    name = lambda path: jax.tree_util.keystr(path, simple=True, separator="/")
-    leaves = jax.tree.leaves_with_path(metrics)
-    is_scalar = lambda x: isinstance(x, np.ndarray) and x.ndim == ndim
-    return {name(path): x.copy() for path, x in leaves if is_scalar(x)}
-
-
-def evaluate(trainer: Any, batches: Iterable[Any], mode: Mode) -> dict[str, float]:
-    _check_batches(batches, functions=False)
-    totals: dict[str, tuple[Any, int]] = {}
-    for i, batch in enumerate(batches):
-        batch = trainer._setup.read(_arguments(batch))
-        compiled = trainer._compiled(mode, batch)
-        steps = lambda j, i=i: put(np.int32(i), trainer._arrays[0].sharding)  # batch i gets key i
-        read = [trainer._arrays[j] if j else steps(j) for j in compiled.read]
-        metrics = compiled.metrics.fill(map(np.asarray, compiled.call([], read, batch.data)[1]))
-        weight = batch.size()
-        for name, x in _scalars(metrics, 0).items():
-            total, count = totals.get(name, (0, 0))
-            totals[name] = total + weight * x.item(), count + weight
-    if not totals:
-        raise ValueError("There was no batch to evaluate. An iterator that was used up gives none.")
-    return {name: total / count for name, (total, count) in totals.items()}

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jax.extend.core import Literal, subjaxprs
+from jax.extend.core import Literal
 from jaxtyping import PyTree
 
 from ..containers import Bank, banks_in
@@ -43,16 +43,9 @@ def check_padding(optimiser: optax.GradientTransformation, parameters: PyTree) -
             _optimiser.step(optimiser, own, _optimiser.start(optimiser, own), own, extra, {})
             return [], None
 
-        found, todo = [], [trace(step)[0].jaxpr]
-        while todo:
-            todo.extend(subjaxprs(jaxpr := todo.pop()))
-            literals = (v for eqn in jaxpr.eqns for v in eqn.invars if isinstance(v, Literal))
-            found += [
-                repr(float(v.val))
-                for v in literals
-                if jnp.issubdtype(jnp.result_type(v.val), jnp.floating)
-            ]
-        return found
+        inputs = (v for eqn in trace(step)[0].equations() for v in eqn.invars)
+        values = (v.val for v in inputs if isinstance(v, Literal))
+        return [repr(float(x)) for x in values if jnp.issubdtype(jnp.result_type(x), jnp.floating)]
 
     if not any(directory.widths for directory in banks_in(parameters)):
         return

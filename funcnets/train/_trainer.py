@@ -18,7 +18,9 @@ from . import _fit, _mesh
 from ._batch import Batch
 from ._checkpoint import carry_over
 from ._compiled import Compiled, Mode, Setup
+from ._evaluate import evaluate
 from ._freeze import Parts
+from ._history import History
 from ._names import Saved
 from ._optimiser import PerLayer
 from ._padding import check_padding
@@ -145,7 +147,7 @@ class Trainer(Saved, Generic[Model]):
         >>> trainer.evaluate([jnp.ones(3), jnp.zeros(1)])
         {'loss': 1.5}
         """
-        return _fit.evaluate(self, batches, "inference" if inference else "training")
+        return evaluate(self, batches, "inference" if inference else "training")
 
     def with_model(self, model: Any) -> "Trainer[Any]":
         """The same run, for a changed model: with entries added or removed, or other parts frozen.
@@ -223,7 +225,7 @@ class Trainer(Saved, Generic[Model]):
         private: frozenset[int] = _NONE,
     ) -> "Trainer[Any]":
         self._flat: list[Array] | None = arrays
-        self._history: _fit.History | None = None
+        self._history: History | None = None
         self._setup, self._types, self._private = setup, types, private
         return self
 

@@ -1,0 +1,29 @@
+"""The scalar metrics of many steps."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class History:
+    """The first `length` calls of a run, each with its number of steps and its scalar metrics."""
+
+    calls: list[tuple[int, dict[str, np.ndarray]]]
+    length: int
+
+    def table(self) -> dict[str, np.ndarray]:
+        calls = self.calls[: self.length]
+        names = dict.fromkeys(name for _, metrics in calls for name in metrics)
+        column = lambda name: [m[name] if name in m else np.full(n, np.nan) for n, m in calls]
+        return {name: np.concatenate(column(name)) for name in names}
+
+
+def scalars(metrics: dict[str, Any], ndim: int) -> dict[str, np.ndarray]:
+    """The metrics that are one number a step. Nested ones are named like "outer/inner"."""
+    name = lambda path: jax.tree_util.keystr(path, simple=True, separator="/")
+    leaves = jax.tree.leaves_with_path(metrics)
+    is_scalar = lambda x: isinstance(x, np.ndarray) and x.ndim == ndim
+    return {name(path): x.copy() for path, x in leaves if is_scalar(x)}
