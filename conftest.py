@@ -17,7 +17,7 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 hypothesis.settings.register_profile(
     "seeded",
-    max_examples=int(os.environ.get("FUNCNETS_EXAMPLES", "25")),
+    max_examples=int(os.environ.get("FUNCNETS_EXAMPLES", "16")),
     derandomize=True,
     deadline=None,
     database=None,

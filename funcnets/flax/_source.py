@@ -51,7 +51,8 @@ class Source:
     def _index(self) -> None:
         holder = next((p[: p.index("opt_state")] for p in self.arrays if "opt_state" in p), None)
         if holder is None:  # an optimiser with no state still has a step
-            steps = (p[:-1] for p in self.arrays if p[-1:] == ("step",) and len(p) < 3)
+            is_count = lambda x: not x.shape and np.issubdtype(x.dtype, np.integer)
+            steps = (p[:-1] for p, x in self.arrays.items() if p[-1:] == ("step",) and is_count(x))
             holder = next(
                 (p for p in steps if p or any(q[0] == "params" for q in self.arrays)), None
             )

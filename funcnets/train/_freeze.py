@@ -92,7 +92,7 @@ def factors(
         own = numbers[path].astype(np.uint32)
         return own.reshape(own.shape + (1,) * (x.ndim - own.ndim))
 
-    # Its arrays have no extent, so part of one would pass for all. Their true shapes tell.
+    # The labels have no extent, so part of one would pass for all. Their true shapes tell.
     shapes: list[list[Any]] = []
     note = lambda part: [jnp.shape(x) for x in jax.tree.leaves(part) if eqx.is_array(x)]
     eqx.filter_eval_shape(lambda model: shapes.extend(note(p) for p, _ in pairs(model)), model)

@@ -12,7 +12,7 @@ import optax
 from jaxtyping import Array, PyTree
 
 from ..loops import stack_arrays
-from ..tree import choose, is_frozen
+from ..tree import Frozen, choose, is_frozen
 from ._freeze import Parts, factors
 from ._levels import Level, Path, by_path, survey
 from ._vectorise import Counts, Partly, over_layers
@@ -185,7 +185,7 @@ def with_leaves(tree: PyTree, parts: Parts, new: Mapping[Path, Array]) -> PyTree
     def put(path: Path, old: Any) -> Any:
         if path not in new:
             return old
-        return type(old)(new[path], old.where) if is_frozen(old) else new[path]
+        return Frozen(new[path], old.where) if is_frozen(old) else new[path]
 
     return treedef.unflatten(map(put, parts.marks, leaves))
 

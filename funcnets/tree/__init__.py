@@ -1,6 +1,6 @@
 """Pytree tools that the rest of funcnets shares. Not public."""
 
-from ._diff import ArrayType, Difference, first_difference, outline, show_path
+from ._diff import ArrayType, first_difference, outline, show_path
 from ._fingerprint import fingerprint
 from ._frozen import (
     Frozen,
@@ -33,7 +33,6 @@ __all__ = [
     "ArrayType",
     "Constant",
     "Container",
-    "Difference",
     "Fixed",
     "Frozen",
     "Skeleton",
