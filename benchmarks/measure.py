@@ -2,6 +2,7 @@
 
 import json
 import os
+import pathlib
 import statistics
 import subprocess
 import sys
@@ -69,6 +70,12 @@ def side_by_side(functions: dict[str, Callable], args, repeats: int, tolerance=1
                 a, b, rtol=0, atol=tolerance * max(abs(b).max(), floor), err_msg=name
             )
     return warm({name: lambda f=f: f(*args) for name, f in functions.items()}, repeats)
+
+
+def peak_bytes():
+    """Of this process, on Linux. `getrusage` would count the process that started it."""
+    status = pathlib.Path("/proc/self/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
 
 def normal(seed, *shape):

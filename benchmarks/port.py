@@ -1,7 +1,6 @@
 """Ports a checkpoint of dense layers, 4 MB each, into a Stack, in a fresh process."""
 
 import pathlib
-import resource
 import tempfile
 
 import equinox as eqx
@@ -10,7 +9,7 @@ import numpy as np
 
 import funcnets as fn
 
-from .measure import Row, Timing, in_fresh_process, seconds
+from .measure import Row, Timing, in_fresh_process, peak_bytes, seconds
 
 WIDTH, GIGABYTE = 1000, 250
 
@@ -34,7 +33,7 @@ def port(path, depth):
     make, model = lambda key: fn.nn.Linear(WIDTH, WIDTH, use_bias=False, key=key), {}
     like = eqx.filter_eval_shape(fn.Stack, make, depth, key=jax.random.key(0))
     took = seconds(lambda: model.update(fn.flax.port({"layers": like}, path)) or model)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = peak_bytes()
     return took, peak, model["layers"][-1].kernel[-1, -1].item()
 
 

@@ -1,14 +1,12 @@
 """Build, compile and take two steps, at a large size and at a tenth of it, in fresh processes."""
 
-import resource
-
 import jax
 import jax.numpy as jnp
 import optax
 
 import funcnets as fn
 
-from .measure import Row, Timing, in_fresh_process, seconds
+from .measure import Row, Timing, in_fresh_process, peak_bytes, seconds
 
 X = (8, 16)
 
@@ -44,7 +42,7 @@ def run(name, n):
         trainer = fn.Trainer(model, optax.lamb(1e-3), lambda m: (forward(m) ** 2).mean())
         assert jnp.isfinite(trainer.step()[0].step()[1]["loss"])
 
-    return seconds(work), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return seconds(work), peak_bytes()
 
 
 def rows(repeats):

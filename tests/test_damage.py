@@ -15,6 +15,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import funcnets as fn
+from benchmarks.measure import peak_bytes
 
 HUGE = [
     b"\xff" * 4,
@@ -55,7 +56,7 @@ def fuzz(folder, cases):
     readers += [(name, fn.flax.read_checkpoint, 1) for name in ("msgpack", "ours")]
     for name, read, _ in readers:
         read(folder / name)
-    used = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    used = peak_bytes()
     size = int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (size + 2**32,) * 2)
 
@@ -78,7 +79,7 @@ def fuzz(folder, cases):
             else:  # only our own files have checksums
                 assert read is not load or eqx.tree_equal(found, ours), (name, i, file)
             shutil.rmtree(path) if source.is_dir() else path.unlink()
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - used < 200_000  # KiB
+    assert peak_bytes() - used < 200e6
     return refused
 
 

@@ -127,6 +127,15 @@ def test_what_stops_fit_leaves_the_last_good_trainer(loss, batches, error, messa
     assert fn.load(tmp_path / "run", start).model == -300 and start.model == 0
 
 
+@pytest.mark.parametrize("size", [1, 2**19])
+def test_an_optimiser_that_makes_nan_from_a_finite_gradient(size):
+    root = optax.stateless(lambda gradient, _: -jnp.sqrt(gradient))
+    start = fn.Trainer(jnp.zeros(size), root, lambda w, x: w.sum() * x, donate=True)
+    with pytest.raises(FloatingPointError, match="step 3") as caught:
+        start.fit([4.0, 4.0, 1.0, -1.0, 4.0], **QUIET)
+    assert caught.value.trainer.steps == 3 and (caught.value.trainer.model == -5).all()
+
+
 def test_ctrl_c_during_a_call_loses_nothing(monkeypatch):
     advance = fn.Trainer._advance
 

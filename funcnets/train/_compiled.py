@@ -17,7 +17,7 @@ from ..tree import Skeleton, is_traced, outline, split
 from . import _explain, _mesh, _step
 from ._batch import Batch, Batches
 
-# "fit" leaves the state as it is after a step that is not finite. The last two change nothing.
+# "fit" also tells whether a step is finite. The last two change nothing.
 Mode = Literal["step", "fit", "inference", "training"]
 MOST_STEPS, MOST_BYTES = 128, 2**18  # in one call of `fit`, of batches and metrics
 
@@ -85,9 +85,9 @@ class Setup:
     def _flat(
         self, mode: Mode, batch: Batch, arrays: list[Array], data: Any
     ) -> tuple[list[Array], Any]:
-        state, finite = self.state.fill(arrays), None
+        state, guard = self.state.fill(arrays), None
         if mode in ("step", "fit"):
-            state, metrics, finite = _step.update(
+            state, metrics, guard = _step.update(
                 self.method, state, batch.fill(data), mode == "fit"
             )
         else:
@@ -97,8 +97,8 @@ class Setup:
         if self.mesh and self.shardings:
             new = list(map(_mesh.put, new, self.shardings))
             outs = [_mesh.put(x, jax.NamedSharding(self.mesh, jax.P())) for x in outs]
-        outs = outs if finite is None else [*outs, finite]
-        return [*(new[i] for i in changed), *outs], (changed, skeleton)
+        outs = outs if guard is None else [*outs, guard.finite]
+        return [*(new[i] for i in changed), *outs], (changed, skeleton, bool(guard and guard.holds))
 
     def _compile(
         self,
@@ -110,7 +110,7 @@ class Setup:
         types: int,
         batch: Batch,
     ) -> Compiled:
-        (changed, metrics), first, last = found, len(held), len(held) + len(arrays)
+        (changed, metrics, holds), first, last = found, len(held), len(held) + len(arrays)
         program, taken = traced.only([True] * len(traced.out_types), True)
         read = sorted({i for i in range(len(arrays)) if taken[first + i]}.difference(changed))
         after = dict(enumerate(traced.in_types[first:last]))
@@ -124,13 +124,11 @@ class Setup:
         primitives = {eqn.primitive.name for eqn in program.equations()}
         data_types = traced.in_types[last:]
         # A step that can raise would take the last good state down with it.
-        safe = mode == "step" or not any("callback" in name for name in primitives)
-        donates = (
-            new_types == types and safe and (mode == "fit" or (mode == "step" and self.donate))
-        )
+        safe = holds and not any("callback" in name for name in primitives)
+        donates = new_types == types and (safe or (mode == "step" and self.donate))
         capacity = 1
         # Inside a loop, XLA's CPU convolutions are many times slower.
-        if mode == "fit" and new_types == types and "conv_general_dilated" not in primitives:
+        if holds and new_types == types and "conv_general_dilated" not in primitives:
             capacity = _capacity(
                 arrays, batch.data, [*data_types, *program.out_types[len(changed) :]]
             )

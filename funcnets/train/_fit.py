@@ -101,7 +101,7 @@ class _Run:
         self.steps = self.saved = trainer.steps  # that are known to be done
         self.calls: list[tuple[int, dict[str, np.ndarray]]] = []
         self.metrics: Any = None
-        self.running: tuple[Compiled, int, float, Any, Any] | None = None
+        self.running: tuple[Compiled, int, float, Any, Any, Any] | None = None
         self.compiled: Any = None  # for the batches that are waiting
         self.kind: Any = None
         self.data: Any = None
@@ -161,14 +161,14 @@ class _Run:
         self._wait()
         if not count:
             return
-        if self.compiled.donates:
+        if self.compiled.donates or count == 1:
             return self._call(self.data, count)
-        # It may raise, so it is finished before its result replaces the last good trainer.
-        try:
+        try:  # if one of the steps raises, those before it are taken again, one by one
             self._call(self.data, count)
+            self._wait()
+        except FloatingPointError:
+            raise
         except Exception:
-            if count == 1:
-                raise
             for i in range(count):
                 self._wait()
                 self._call([np.roll(x, -i, axis=0) for x in self.data], 1)
@@ -177,16 +177,21 @@ class _Run:
         with _uninterrupted():
             began = time.perf_counter()
             trainer, metrics, done = self.trainer._advance(self.compiled, data, np.int32(count))
-            if not self.compiled.donates:
-                jax.block_until_ready(done)
-            self.trainer, self.running = trainer, (self.compiled, count, began, metrics, done)
+            before = None if self.compiled.donates else self.trainer
+            self.trainer, self.running = (
+                trainer,
+                (self.compiled, count, began, metrics, done, before),
+            )
 
     def _wait(self) -> None:
         if self.running is None:
             return
         with _uninterrupted():
-            (compiled, count, began, arrays, done), self.running = self.running, None
-            done = int(done)
+            (compiled, count, began, arrays, done, before), self.running = self.running, None
+            # Without donation, the trainer before the call stands until a step is known good.
+            after, self.trainer = self.trainer, before or self.trainer
+            if done := int(done):
+                self.trainer = after
             self.most = max(1, int(count * SECONDS_PER_CALL / (time.perf_counter() - began)))
             arrays = [np.asarray(x)[None if compiled.capacity == 1 else ...] for x in arrays]
             self.metrics = lambda i=count - 1: compiled.metrics.fill(x[i] for x in arrays)

@@ -60,10 +60,19 @@ def evaluate(method: Method, state: State, batch: Any, inference: bool) -> dict[
     return {"loss": out.value, **out.metrics}
 
 
+class Guard(NamedTuple):
+    finite: Bool[Array, ""]
+    holds: bool  # a step that is not finite leaves the state as it was
+
+
+# Holding a step back takes further passes over what it changes. Past this many numbers, it is
+# faster to write new arrays and keep the old ones, unless that would copy a bank.
+_MOST_HELD = 2**18
+
+
 def update(
-    method: Method, state: State, batch: Any, guard: bool
-) -> tuple[State, dict[str, Any], Bool[Array, ""] | None]:
-    """The new state and metrics. With `guard`, also whether the step was finite, and so taken."""
+    method: Method, state: State, batch: Any, guarded: bool
+) -> tuple[State, dict[str, Any], Guard | None]:
     objective = _Objective(method, state, batch)
     entries, parts, levels = objective.entries, objective.parts, objective.levels
     (value, (metrics, extra, statistics)), gradients = objective.differentiate(objective.parameters)
@@ -84,23 +93,32 @@ def update(
         rates = {p: entries.take(x, levels[p]) for p, x in rates if (x != 1).any()}
         updates = _optimiser.scaled(updates, rates)
 
-    finite = None
-    if guard:
-        checks = (_unless(present.get(p), jnp.isfinite(x), True).all() for p, x in updates.items())
-        finite = functools.reduce(jnp.logical_and, checks, jnp.isfinite(value))
+    stepped: dict[Path, Array] = {
+        path: _unless(present.get(path), optax.apply_updates(old, updates[path]), old)
+        for path, old in objective.taken.items()
+    }
+    guard = None
+    if guarded:
+        # A parameter may be infinite from the start, as a mask is.
+        checks = (
+            (jnp.isfinite(stepped[p]) | ~jnp.isfinite(x)).all() for p, x in objective.taken.items()
+        )
+        holds = bool(entries.rows) or sum(x.size for x in updates.values()) <= _MOST_HELD
+        guard = Guard(functools.reduce(jnp.logical_and, checks, jnp.isfinite(value)), holds)
 
     def keep(layers: Any, new: Array, old: Array) -> Array:
-        return _unless(finite, _unless(layers, new, old), old)
+        return _unless(
+            guard.finite if guard and guard.holds else None, _unless(layers, new, old), old
+        )
 
     before = by_path(parts.plain)
     new = {path: keep(unfrozen.get(path), x, before[path]) for path, x in statistics}
     for path, old in objective.taken.items():
-        rows = keep(present.get(path), optax.apply_updates(old, updates[path]), old)  # pyright: ignore
-        new[path] = entries.put(before[path], rows, levels[path])
+        new[path] = entries.put(before[path], keep(None, stepped[path], old), levels[path])
     model = _optimiser.with_leaves(state.model, parts, new)
     steps = keep(None, state.steps + 1, state.steps)
     state = State(steps, state.key, model, *memory.put(opt_state, keep))
-    return state, {"loss": value, **metrics}, finite
+    return state, {"loss": value, **metrics}, guard
 
 
 class _Objective:
