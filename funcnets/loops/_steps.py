@@ -3,6 +3,7 @@
 import contextvars
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -119,10 +120,11 @@ def trace_runs(
 
     With `optional`, it is known only at run time whether a step runs.
     """
+    traces = itertools.count()
 
     @functools.cache
     def step_for(position: int, before: CarryType) -> Step:
-        if step_for.cache_info().currsize > MAX_DISTINCT_STEPS:
+        if next(traces) > MAX_DISTINCT_STEPS:
             raise too_many_steps(
                 "The loop meets more than", "pairs of static value and carry shape"
             )
