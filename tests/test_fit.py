@@ -200,9 +200,9 @@ def test_donation_is_invisible_but_for_the_old_trainer():
     first = fn.Trainer(model, optax.sgd(1.0), loss, donate=True).step()[0]
     read = first.model
     second, metrics = first.step()
-    memory = second._arrays[-1].unsafe_buffer_pointer()
+    memory = second._arrays.peek()[-1].unsafe_buffer_pointer()
     third, _ = second.step()
-    assert third._arrays[-1].unsafe_buffer_pointer() == memory
+    assert third._arrays.peek()[-1].unsafe_buffer_pointer() == memory
     assert [x["w"][0] for x in (model, read, metrics, third.model)] == [0, -1, -1, -3]
     with pytest.raises(RuntimeError, match="used up"):
         second.step()

@@ -19,7 +19,19 @@ from ._layers import (
 )
 from ._op import Op
 from ._options import Remat, check_count, check_options
-from ._program import Program, as_array, bind, compile_once, interpret, is_staging, operation, trace
+from ._program import (
+    Program,
+    as_array,
+    bind,
+    compile_once,
+    interpret,
+    is_staging,
+    is_transformed,
+    operation,
+    scan_sizes,
+    trace,
+)
+from ._remat import ARITHMETIC
 from ._repeat import repeat
 from ._rows import concatenate, first_layer, select
 from ._scan import fold, scan
@@ -29,6 +41,7 @@ from ._static import Static
 from ._while import while_loop
 
 __all__ = [
+    "ARITHMETIC",
     "Anderson",
     "Editor",
     "Op",
@@ -58,6 +71,7 @@ __all__ = [
     "initialise",
     "interpret",
     "is_staging",
+    "is_transformed",
     "key_argument",
     "key_first",
     "kind",
@@ -66,6 +80,7 @@ __all__ = [
     "repeat",
     "reveal",
     "scan",
+    "scan_sizes",
     "select",
     "stack_arrays",
     "step_layer",

@@ -11,11 +11,11 @@ from jaxtyping import Array, PyTree
 from ..tree import choose
 from . import _xs
 from ._carry import convert
-from ._execute import checkpoint
 from ._iterate import iterate
 from ._op import Arrays, check_no_manual_axes, detach
 from ._options import Remat, check_count
 from ._program import Program
+from ._remat import checkpoint
 from ._steps import Step, trace_runs
 
 MAX_STEPS = 2**30

@@ -16,6 +16,7 @@ from ._options import Remat
 from ._padding import when
 from ._plan import Segment
 from ._program import Program
+from ._remat import by_default, checkpoint
 
 
 class Branch(NamedTuple):
@@ -65,7 +66,10 @@ def execute(
     for piece in layout.pieces:
         start = length - done - piece.length if layout.reverse else done
         done += piece.length
-        args: Any = consts, carry, [lax.slice_in_dim(x, start, start + piece.length) for x in xs]
+        own = xs
+        if piece.length < length:
+            own = [lax.slice_in_dim(x, start, start + piece.length) for x in xs]
+        args: Any = consts, carry, own
         if piece.detached:
             args = jax.tree.map(detach, args)
         carry, ys = _run_piece(
@@ -113,6 +117,8 @@ def _run_piece(
     in_loop = layout.unroll == 1 and layout.unroll is not True
     if piece.order is None:
         order = None
+        if remat is False and not piece.detached:
+            remat, in_loop = by_default(programs[piece.branches[0].program]), True
         only = checkpoint(branches[0], remat, in_loop)
         choose = lambda _, *args: only(*args)
     else:
@@ -141,22 +147,3 @@ def _scan(body: Callable[..., Any], state: Any, xs: Any, piece: Piece, layout: L
     xs = jax.tree.map(lambda x: x.reshape(blocks, piece.block, *x.shape[1:]), xs)
     state, ys = scan(checkpoint(inner, True, in_loop=True), state, xs, blocks)
     return state, [y.reshape(piece.length, *y.shape[2:]) for y in ys]
-
-
-def checkpoint(f: Callable[..., Any], remat: Remat, in_loop: bool) -> Callable[..., Any]:
-    if remat is False:
-        return f
-    # A loop's boundary already keeps XLA from merging the recomputation with the first pass.
-    policy = _real_only(remat) if callable(remat) else None
-    return jax.checkpoint(f, prevent_cse=not in_loop, policy=policy)
-
-
-def _real_only(policy: Callable[..., Any]) -> Callable[..., Any]:
-    """JAX rounds what a policy saves with an operation that fails on complex numbers."""
-
-    def saves(primitive: Any, *types: Any, **parameters: Any) -> Any:
-        dtypes = (t.dtype for t in types if hasattr(t, "dtype"))
-        is_complex = any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in dtypes)
-        return not is_complex and policy(primitive, *types, **parameters)
-
-    return saves

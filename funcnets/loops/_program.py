@@ -16,7 +16,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import eval_jaxpr
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, subjaxprs
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    Var,
+    get_opaque_trace_state,
+    subjaxprs,
+)
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array
 
@@ -25,6 +33,8 @@ from ..tree import fingerprint, is_traced
 MAX_COMPILED = 256
 _IMPLIED = ("weak_type", "op")  # an `Op` follows from the parameters beside it
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+with jax.core.eval_context():
+    _EAGER = get_opaque_trace_state()
 
 
 class Program:
@@ -65,6 +75,10 @@ class Program:
         # JAX would keep every effect, but it also sees into loops and calls.
         jaxpr, taken = dce_jaxpr(self.jaxpr.replace(outvars=outvars, eqns=eqns[::-1]), True)
         return Program(jaxpr), taken
+
+    def taking_also(self, types: Sequence[Any]) -> "Program":
+        """With further inputs, which it ignores."""
+        return Program(self.jaxpr.replace(invars=[*self.jaxpr.invars, *map(Var, types)]))
 
     def equations(self) -> Iterator[JaxprEqn]:
         """All of them, at any depth."""
@@ -143,6 +157,15 @@ def interpret(
     return list(map(read, jaxpr.outvars))
 
 
+def scan_sizes(scan: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are its carry."""
+    body = scan.params["jaxpr"]
+    body = getattr(body, "jaxpr", body)
+    unsliced = lambda *vs: sum(v.aval.ndim == w.aval.ndim for v, w in zip(*vs, strict=True))
+    n_carry = unsliced(scan.outvars, body.outvars)
+    return unsliced(scan.invars, body.invars) - n_carry, n_carry
+
+
 def as_array(x: Any) -> Array:
     """A jaxpr hands back its literals as Python numbers, and NumPy inputs as they came."""
     return x if isinstance(x, jax.Array) else jnp.asarray(x)
@@ -151,6 +174,11 @@ def as_array(x: Any) -> Array:
 def is_staging() -> bool:
     """Whether operations are being recorded, as under `jax.jit`, rather than run."""
     return is_traced(jax.lax.stop_gradient(np.float32(0)))
+
+
+def is_transformed() -> bool:
+    """Whether any JAX transform is under way. It is quick enough to ask in every step."""
+    return get_opaque_trace_state() != _EAGER
 
 
 def compile_once(

@@ -129,6 +129,30 @@ def _training(case: Any, dtype: Any, mesh: Any = None, split: bool = False) -> N
     assert_close(actual, expected, length=100 * len(layers), name="layers")
 
 
+def _steps(case: Any, dtype: Any) -> None:
+    """Small steps pack their arrays, and large ones update each layer in the backward loop."""
+    name, width, donate, passes = case
+    layers = [
+        {"w": _numbers(i, dtype, width, width) / width**0.5, "b": _numbers(i + 99, dtype, width)}
+        for i in range(4)
+    ]
+    batches = [(_numbers(i, dtype, 4, width),) for i in range(4)]
+
+    def loss(loop: Any, model: Any, x: Any) -> Any:
+        for _ in range(passes):
+            x = loop(_apply, x, model[0])
+        return (_apply(x, model[1]) ** 2).sum()
+
+    model, ours = (Stack.of(layers), layers[0]), functools.partial(loss, fold)
+    trainer = Trainer(model, _OPTIMISERS[name](), ours, donate=donate)
+    for batch in batches[:3]:
+        trainer, _ = trainer.step(*batch)
+    actual = trainer.fit(batches[3:], progress=False).model
+    plain = functools.partial(loss, unrolled.fold)
+    expected = unrolled.train(_OPTIMISERS[name](), (layers, layers[0]), plain, batches)
+    assert_close(actual, expected, length=100 * len(layers) * width, name="model")
+
+
 def _bank_training(case: Any, dtype: Any) -> None:
     """Each entry trains as a module of its own, which is stepped only when it is used."""
     name, schedule = case
@@ -182,6 +206,12 @@ PROPERTIES = {
         _training,
         lambda: st.tuples(_optimisers(), _freezing()),
         [("LAMB", [False, True, False, False])],
+        _SINGLE,
+    ),
+    "steps": Property(
+        _steps,
+        lambda: st.tuples(_optimisers(), st.just(4), st.booleans(), st.integers(1, 2)),
+        [("AdamW", 4, False, 1), ("AdamW", 1024, False, 1), ("LAMB", 1024, True, 2)],
         _SINGLE,
     ),
     "bank_training": Property(

@@ -16,9 +16,9 @@ def evaluate(trainer: Any, batches: Iterable[Any], mode: Mode) -> dict[str, floa
     totals: dict[str, tuple[Any, int]] = {}
     for i, batch in enumerate(batches):
         batch = trainer._setup.read(arguments(batch))
-        compiled, arrays = trainer._compiled(mode, batch), list(trainer._arrays)
+        compiled, arrays = trainer._compiled(mode, batch), list(trainer._arrays.peek())
         arrays[0] = put(np.int32(i), arrays[0].sharding)  # the step, so that batch i gets key i
-        _, outs = compiled.call([], [arrays[j] for j in compiled.read], batch.data)
+        _, outs = compiled.call([], [arrays[j] for j in compiled.access.read], [], batch.data)
         for name, x in scalars(compiled.metrics.fill(map(np.asarray, outs)), 0).items():
             total, count = totals.get(name, (0, 0))
             totals[name] = total + batch.size() * x.item(), count + batch.size()

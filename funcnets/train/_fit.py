@@ -13,8 +13,7 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..loops import check_count, is_staging
-from ..tree import is_traced
+from ..loops import check_count, is_transformed
 from ._batch import Batch, arguments, check_batches
 from ._checkpoint import resume, save
 from ._compiled import Compiled
@@ -32,7 +31,7 @@ class Options(NamedTuple):
 
 
 def fit(trainer: Any, batches: Any, steps: int | None, options: Options) -> Any:
-    if is_staging() or is_traced(*trainer._arrays):
+    if is_transformed():
         raise TypeError(
             "`fit` cannot run under a JAX transform. Call `step` inside `fn.fold` there."
         )
@@ -97,7 +96,7 @@ class _Run:
 
     def __init__(self, trainer: Any, options: Options, bar: Any):
         self.options, self.bar, self.setup = options, bar, trainer._setup
-        self.trainer = trainer
+        self.trainer = trainer if self.setup.donate else trainer._shared()
         self.steps = self.saved = trainer.steps  # that are known to be done
         self.calls: list[tuple[int, dict[str, np.ndarray]]] = []
         self.metrics: Any = None
@@ -161,7 +160,7 @@ class _Run:
         self._wait()
         if not count:
             return
-        if self.compiled.donates or count == 1:
+        if self.compiled.access.writes == "old" or count == 1:
             return self._call(self.data, count)
         try:  # if one of the steps raises, those before it are taken again, one by one
             self._call(self.data, count)
@@ -177,7 +176,7 @@ class _Run:
         with _uninterrupted():
             began = time.perf_counter()
             trainer, metrics, done = self.trainer._advance(self.compiled, data, np.int32(count))
-            before = None if self.compiled.donates else self.trainer
+            before = None if self.compiled.access.writes == "old" else self.trainer
             self.trainer, self.running = (
                 trainer,
                 (self.compiled, count, began, metrics, done, before),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 from jaxtyping import Array, Int
 
-from ..loops import as_array, bind, interpret, trace
+from ..loops import as_array, bind, interpret, scan_sizes, trace
 from ..tree import TAKE
 from ._levels import Level, Levels
 
@@ -103,13 +103,9 @@ class Reader:
         body, length = eqn.params["jaxpr"], eqn.params["length"]
         if not length:
             return None
-        inner = getattr(body, "jaxpr", body)
-        whole = lambda *vs: sum(v.aval.ndim == w.aval.ndim for v, w in zip(*vs, strict=True))
-        first_x, n_carry = whole(eqn.invars, inner.invars), whole(eqn.outvars, inner.outvars)
-        consts, init = (
-            args[: first_x - n_carry],
-            list(map(_full, args[first_x - n_carry : first_x])),
-        )
+        n_consts, n_carry = scan_sizes(eqn)
+        first_x = n_consts + n_carry
+        consts, init = args[:n_consts], list(map(_full, args[n_consts:first_x]))
         tables = [
             x if isinstance(x, Table) and not x.level.in_bank else None for x in args[first_x:]
         ]

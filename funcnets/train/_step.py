@@ -99,10 +99,7 @@ def update(
     }
     guard = None
     if guarded:
-        # A parameter may be infinite from the start, as a mask is.
-        checks = (
-            (jnp.isfinite(stepped[p]) | ~jnp.isfinite(x)).all() for p, x in objective.taken.items()
-        )
+        checks = (_stays_finite(x, stepped[path]) for path, x in objective.taken.items())
         holds = bool(entries.rows) or sum(x.size for x in updates.values()) <= _MOST_HELD
         guard = Guard(functools.reduce(jnp.logical_and, checks, jnp.isfinite(value)), holds)
 
@@ -166,6 +163,11 @@ class _Objective:
         # JAX's gradient of a complex parameter is the conjugate of the direction of ascent.
         gradients = dict(zip(self.taken, map(jnp.conj, gradients), strict=True))
         return (value, self.skeleton.fill(others)), self.shaped((self.rows | gradients).values())
+
+
+def _stays_finite(old: Array, new: Array) -> Bool[Array, ""]:
+    fine = jnp.isfinite(new) | ~jnp.isfinite(old)  # a mask may be infinite from the start
+    return fine.all(range(1, fine.ndim)).all()  # by layer first, which can move into a loop
 
 
 def _unless(chosen: Any, new: Any, old: Any) -> Any:

@@ -15,6 +15,7 @@ from ..tree import (
     split,
 )
 from . import _fit, _mesh
+from ._arrays import Arrays
 from ._batch import Batch
 from ._checkpoint import carry_over
 from ._compiled import Compiled, Mode, Setup
@@ -28,7 +29,6 @@ from ._state import State, start_optimiser
 from ._step import Method
 
 Model = TypeVar("Model")
-_NONE: frozenset[int] = frozenset()
 
 
 @jax.tree_util.register_pytree_node_class
@@ -51,8 +51,7 @@ class Trainer(Saved, Generic[Model]):
     (16.0, 3.0)
     """
 
-    # `_private` numbers the arrays that nobody else has seen, which a step may overwrite.
-    __slots__ = ("_flat", "_history", "_private", "_setup", "_types")
+    __slots__ = ("_arrays", "_history", "_setup", "_types")
 
     def __init__(
         self,
@@ -77,7 +76,7 @@ class Trainer(Saved, Generic[Model]):
             method = Method(optimiser.inner, optimiser.rates, loss)
         mesh = _mesh.mesh_of(model) if mesh is None else _mesh.automatic(mesh)
         state = _start(method, model, key, mesh)
-        self._become(Setup(method, state, mesh, donate, explain), split(state)[0])
+        self._become(Setup(method, state, mesh, donate, explain), Arrays(split(state)[0]))
 
     @property
     def model(self) -> Model:
@@ -91,7 +90,7 @@ class Trainer(Saved, Generic[Model]):
     @property
     def steps(self) -> int:
         """How many steps have been taken."""
-        return int(self._arrays[0])
+        return int(self._arrays.count())
 
     @property
     def history(self) -> dict[str, np.ndarray]:
@@ -163,79 +162,44 @@ class Trainer(Saved, Generic[Model]):
         fresh = self._with_state(_start(setup.method, model, self._state().key, setup.mesh))
         return carry_over(self, fresh)
 
-    @property
-    def _arrays(self) -> list[Array]:
-        if self._flat is None:
-            raise RuntimeError(
-                "This trainer was used up by a step, since it has `donate=True`. Go on with the "
-                "trainer that the step returned, or leave `donate` off to keep both."
-            )
-        return self._flat
-
     def _state(self) -> State:
-        self._private = _NONE
-        return self._setup.state.fill(self._arrays)
+        return self._setup.state.fill(self._arrays.share())
 
     def _files(self) -> set[Any]:
         return self._setup.files
 
     def _shared(self) -> "Trainer[Any]":
         """An equal trainer. Neither will overwrite the arrays that they share."""
-        self._private = _NONE
-        return object.__new__(Trainer)._become(self._setup, self._arrays, self._types)
+        arrays = Arrays(self._arrays.share())
+        return object.__new__(Trainer)._become(self._setup, arrays, self._types)
 
     def _with_state(self, state: State) -> "Trainer[Any]":
         old = self._setup
         setup = Setup(old.method, state, old.mesh, old.donate, old.explain)
         setup.files = set(old.files)
-        return object.__new__(Trainer)._become(setup, split(state)[0])
+        return object.__new__(Trainer)._become(setup, Arrays(split(state)[0]))
 
     def _compiled(self, mode: Mode, batch: Batch) -> Compiled:
         if self._types is None:
-            self._types = self._setup.number(map(jax.typeof, self._arrays))
+            self._types = self._setup.number(map(jax.typeof, self._arrays.peek()))
         return self._setup.compiled(mode, self._arrays, self._types, batch)
 
     def _advance(self, compiled: Compiled, *inputs: Any) -> tuple[Any, ...]:
         """The next trainer, and the call's other outputs."""
-        arrays, private = list(self._arrays), self._private
-        if not compiled.donates <= private:
-            for i in compiled.donates - private:
-                arrays[i] = _mesh.copy(arrays[i])
-            private |= compiled.donates
-        get = arrays.__getitem__
-        new, *others = compiled.call(
-            [*map(get, compiled.changed)], [*map(get, compiled.read)], *inputs
-        )
-        if compiled.donates and (self._private or self._setup.donate):
-            self._flat = None
-        else:
-            self._private = _NONE  # both trainers hold the arrays that did not change
-            private = compiled.donates
-        for i, x in zip(compiled.changed, new, strict=True):
-            arrays[i] = x
-        return object.__new__(Trainer)._become(
-            self._setup, arrays, compiled.types, private
-        ), *others
+        arrays, others = self._arrays.advance(compiled.access, compiled.call, *inputs)
+        return object.__new__(Trainer)._become(self._setup, arrays, compiled.types), *others
 
-    def _become(
-        self,
-        setup: Setup,
-        arrays: list[Array],
-        types: int | None = None,
-        private: frozenset[int] = _NONE,
-    ) -> "Trainer[Any]":
-        self._flat: list[Array] | None = arrays
+    def _become(self, setup: Setup, arrays: Arrays, types: int | None = None) -> "Trainer[Any]":
         self._history: History | None = None
-        self._setup, self._types, self._private = setup, types, private
+        self._setup, self._arrays, self._types = setup, arrays, types
         return self
 
     def tree_flatten(self) -> tuple[list[Array], Setup]:
-        self._private = _NONE
-        return self._arrays, self._setup
+        return self._arrays.share(), self._setup
 
     @classmethod
     def tree_unflatten(cls, setup: Setup, arrays: Any) -> "Trainer[Any]":
-        return object.__new__(cls)._become(setup, list(arrays))
+        return object.__new__(cls)._become(setup, Arrays(list(arrays)))
 
 
 def _start(method: Method, model: Any, key: Any, mesh: Mesh | None) -> State:

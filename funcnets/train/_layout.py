@@ -1,0 +1,131 @@
+"""Decides how a traced step takes its arrays, and where it puts the new ones."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from ..loops import Program
+from ..tree import Skeleton, is_traced
+from . import _fuse
+from ._arrays import Access, Packing, Writes
+from ._fuse import size_in_bytes
+
+MOST_STEPS, MOST_BYTES = 128, 2**18  # in one call of `fit`, of batches and metrics
+FEWEST_PACKED, LARGEST_PACKED = 8, 2**13  # arrays, and bytes in each
+Place = tuple[str, int]  # which of the lists that a step is called with, and where in it
+
+
+class Traced(NamedTuple):
+    """A step from `(*held, *state, *data)` to `(*changed, *metrics)`, and in `fit` a flag."""
+
+    program: Program
+    held: list[Any]  # what the loss closed over
+    n_arrays: int
+    changed: list[int]
+    metrics: Skeleton
+    holds: bool  # a step that is not finite leaves the state as it was
+
+    @property
+    def types_before(self) -> tuple[Any, ...]:
+        return self.program.in_types[len(self.held) :][: self.n_arrays]
+
+    @property
+    def types_after(self) -> tuple[Any, ...]:
+        new = dict(zip(self.changed, self.program.out_types, strict=False))
+        return tuple(itertools.starmap(new.get, enumerate(self.types_before)))
+
+    @property
+    def data_types(self) -> tuple[Any, ...]:
+        return self.program.in_types[len(self.held) + self.n_arrays :]
+
+
+class Layout(NamedTuple):
+    program: Program
+    places: tuple[Place, ...]  # of its inputs
+    outputs: tuple[int, ...]  # which arrays of the state its first outputs are
+    access: Access
+    capacity: int  # how many steps `fit` takes in one call
+
+    def run(self, held: Any, old: Any, read: Any, spare: Any, data: Any) -> tuple[Any, Any]:
+        """The changed arrays, and the other outputs."""
+        changed, _, packing, _ = self.access
+        state = dict(zip(changed, old, strict=False))
+        if packing:
+            state.update(zip(packing.indices, packing.unpack(old[-1]), strict=True))
+        old = [state[i] for i in self.outputs]
+        lists = {"held": held, "old": old, "read": read, "spare": spare, "data": data}
+        outs = self.program(*(lists[name][k] for name, k in self.places))
+        state = dict(zip(self.outputs, outs, strict=False))
+        packed = [packing.pack([state[i] for i in packing.indices])] if packing else []
+        return [*(state[i] for i in changed), *packed], outs[len(old) :]
+
+
+def lay_out(
+    traced: Traced, arrays: list[Array], data: Sequence[Any], mode: str, donate: bool, lasting: bool
+) -> Layout:
+    """Without `lasting`, the step is under a transform, which owns the arrays."""
+    program, read, places = _needed(traced)
+    outputs, n = tuple(traced.changed), len(traced.changed)
+    primitives = {eqn.primitive.name for eqn in program.equations()}
+    on_device = [x for x in (*arrays, *data) if isinstance(x, jax.Array) and not is_traced(x)]
+    platforms = [device.platform for device in {d for x in on_device for d in x.devices()}]
+    steady = lasting and traced.types_after == traced.types_before
+    on_one_cpu = steady and platforms == ["cpu"]
+
+    writes: Writes = "new"
+    # A step that can raise would take the last good state down with it.
+    safe = traced.holds and not any("callback" in name for name in primitives)
+    if steady and (safe or (mode == "step" and donate)):
+        writes = "old"
+    elif on_one_cpu and size_in_bytes(program.out_types[:n]) >= _fuse.LARGE_BYTES:
+        writes, program = "spare", program.taking_also(program.out_types[:n])
+        places += tuple(("spare", k) for k in range(n))
+    if on_one_cpu and writes != "new":
+        program = _fuse.fuse(program, {k: j for j, (at, k) in enumerate(places) if at == writes})
+
+    packing = None
+    if on_one_cpu and mode == "step" and writes != "spare":
+        packing = _packing(outputs, traced.types_before, on_device)
+    changed = tuple(sorted(set(outputs).difference(packing.indices if packing else ())))
+
+    capacity = 1
+    # Inside a loop, XLA's CPU convolutions are many times slower.
+    if traced.holds and steady and len(platforms) == 1 and "conv_general_dilated" not in primitives:
+        capacity = _capacity([*traced.data_types, *program.out_types[n:]])
+    return Layout(program, places, outputs, Access(changed, read, packing, writes), capacity)
+
+
+def _needed(traced: Traced) -> tuple[Program, tuple[int, ...], tuple[Place, ...]]:
+    """The step without what is unused, the arrays that it only reads, and its inputs' places."""
+    program, taken = traced.program.only([True] * len(traced.program.out_types), True)
+    used = itertools.compress(range(traced.n_arrays), taken[len(traced.held) :])
+    read = tuple(sorted(set(used).difference(traced.changed)))
+    state = {i: ("old", k) for k, i in enumerate(traced.changed)}
+    state |= {i: ("read", k) for k, i in enumerate(read)}
+    places = [
+        *(("held", k) for k in range(len(traced.held))),
+        *map(state.get, range(traced.n_arrays)),
+        *(("data", k) for k in range(len(traced.data_types))),
+    ]
+    return program, read, tuple(filter(None, itertools.compress(places, taken)))
+
+
+def _packing(changed: Sequence[int], types: Sequence[Any], arrays: list[Array]) -> Packing | None:
+    is_small = lambda t: size_in_bytes([t]) <= LARGEST_PACKED
+    plain = (i for i in changed if types[i].dtype == jnp.float32 and not types[i].weak_type)
+    small = tuple(i for i in plain if is_small(types[i]))
+    # Unpacked arrays land on the default device.
+    if len(small) < FEWEST_PACKED or any(x.committed for x in arrays):
+        return None
+    return Packing(small, tuple(types[i].shape for i in small))
+
+
+def _capacity(per_step: Sequence[Any]) -> int:
+    """The types alone decide, so that runs are repeatable."""
+    if any(jnp.issubdtype(t.dtype, jax.dtypes.extended) for t in per_step):
+        return 1
+    return max(1, min(MOST_STEPS, MOST_BYTES // size_in_bytes(per_step)))
