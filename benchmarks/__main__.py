@@ -1,7 +1,8 @@
-"""Prints one table of funcnets beside its peers: `python -m benchmarks [group ...]`."""
+"""Prints one table of funcnets beside its peers, and draws three plots."""
 
 import argparse
 import os
+import pathlib
 
 import jax
 
@@ -10,8 +11,11 @@ from . import (
     convolution,
     decode,
     fixed_point,
+    interfaces,
+    large,
     layers,
     optimisers,
+    plots,
     port,
     remat,
     residual,
@@ -19,6 +23,7 @@ from . import (
     scale,
     static,
     sweeps,
+    untuned,
     while_loop,
 )
 
@@ -26,6 +31,9 @@ GROUPS = {
     "cold": residual.cold_rows,
     "step": residual.step_rows,
     "fit": residual.fit_rows,
+    "large": large.rows,
+    "untuned": untuned.rows,
+    "interfaces": interfaces.rows,
     "bank": bank.rows,
     "optimisers": optimisers.rows,
     "port": port.rows,
@@ -48,7 +56,8 @@ def show(timing, unit):
     if unit == "B":
         return f"{timing.median / 1e6:,.4g} MB"
     factor, unit = (1, "s") if timing.median >= 1 else (1e3, "ms")
-    return f"{timing.median * factor:.3g} {unit} ±{timing.spread:.0%}"
+    spread = f" ±{timing.spread:.0%}" if timing.spread else ""
+    return f"{timing.median * factor:.3g} {unit}{spread}"
 
 
 def line(row):
@@ -68,18 +77,27 @@ def line(row):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}; default: all")
+    parser, names = argparse.ArgumentParser(description=__doc__), [*GROUPS, "plots"]
+    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(names)}; default: all")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--plots", type=pathlib.Path, default="plots", help="where they go")
     args = parser.parse_args()
-    if unknown := set(args.groups) - set(GROUPS):
+    if unknown := set(args.groups) - set(names):
         parser.error(f"no such group: {', '.join(unknown)}")
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores\n")
-    print("| work | funcnets | peers | raw JAX | best peer / funcnets | target |")
+    if "Haliax" not in residual.LIBRARIES:
+        print("Haliax is not installed, and is left out.\n")
+    print("| work | funcnets | peers | limit | best peer / funcnets | target |")
     print("|---|---|---|---|---|---|")
-    for group in args.groups or GROUPS:
+    for group in filter(GROUPS.get, args.groups or GROUPS):
         for row in GROUPS[group](args.repeats):
             print(line(row), flush=True)
+        jax.clear_caches()
+    if "plots" in (args.groups or names):
+        for plot in plots.plots(args.repeats):
+            print(f"\n{plots.draw(plot, args.plots)}, in {plot.y_label}:")
+            for name, points in plot.lines.items():
+                print(f"  {name}:", ", ".join(f"{y:.3g} at {x:,}" for x, y in points.items()))
 
 
 if __name__ == "__main__":

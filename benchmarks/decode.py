@@ -11,8 +11,8 @@ from flax import nnx
 
 import funcnets as fn
 
-from .layers import by_name, with_weights
 from .measure import Row, normal, side_by_side
+from .weights import by_name, with_weights
 
 DEPTH, WIDTH, HEADS, POSITIONS, TOKENS = 6, 256, 8, 1024, 128
 
@@ -63,14 +63,14 @@ class NNXBlock(nnx.Module):
 def contenders(batch):
     key, shape = jax.random.key(0), (batch, POSITIONS, WIDTH)
     stack = fn.Stack(Block, DEPTH, key=key)
-    weights = {name.removeprefix("_layers."): x for name, x in by_name(stack).items()}
+    weights = by_name(stack)
     empty = lambda cache: jax.tree.map(jnp.zeros_like, cache)
 
     def run(step, cache, tokens):
         return jax.lax.scan(lambda cache, x: step(x, cache)[::-1], cache, tokens)[1]
 
     def ours(weights, tokens):
-        blocks = with_weights(stack, {f"_layers.{name}": x for name, x in weights.items()})
+        blocks = with_weights(stack, weights)
         return run(blocks.thread, blocks.map(lambda b: b.attention.init_cache(shape)), tokens)
 
     axes = {"variable_axes": {"params": 0, "cache": 0}, "split_rngs": {"params": True}}

@@ -7,6 +7,7 @@ from flax import nnx
 import funcnets as fn
 
 from .measure import Row, normal, side_by_side
+from .weights import by_name, with_weights
 
 KEY = jax.random.key(0)
 
@@ -59,16 +60,6 @@ def cases(batch, width, side):
             lambda layer, x: real * run_rnn(layer, x, seq_lengths=lengths),
         ),
     }
-
-
-def by_name(tree):
-    name = lambda path: jax.tree_util.keystr(path, simple=True, separator=".")
-    plain = lambda path: name(path).removesuffix(".value").replace("stats.", "")
-    return {plain(path): x for path, x in jax.tree.leaves_with_path(tree)}
-
-
-def with_weights(tree, weights):
-    return jax.tree.unflatten(jax.tree.structure(tree), [weights[name] for name in by_name(tree)])
 
 
 def contenders(make, call):

@@ -1,5 +1,6 @@
 """Timing: contenders take turns, and each figure is a median with its spread."""
 
+import functools
 import json
 import os
 import pathlib
@@ -12,6 +13,8 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+
+PATIENCE = 120  # seconds to wait for a compilation
 
 
 class Timing(NamedTuple):
@@ -58,18 +61,32 @@ def warm(contenders: dict[str, Callable[[], object]], repeats: int) -> dict[str,
     return interleave({name: sampler(work) for name, work in contenders.items()}, repeats)
 
 
+def checked(contenders: dict[str, Callable[[], object]], tolerance: float, first_only=False):
+    """Asserts that all give the same arrays, or the same first array."""
+    arrays = lambda name: jax.tree.leaves(contenders[name]())[: 1 if first_only else None]
+    expected = arrays("funcnets")
+    # Some gradients are zero but for rounding, so no array is held to less than the typical size.
+    floor = np.median([abs(b).max() for b in expected] or 0)
+    for name in contenders:
+        for a, b in zip(arrays(name), expected, strict=True):
+            atol = tolerance * max(abs(b).max(), floor)
+            np.testing.assert_allclose(a, b, rtol=0, atol=atol, err_msg=name)
+    return contenders
+
+
 def side_by_side(functions: dict[str, Callable], args, repeats: int, tolerance=1e-4):
     """Times each function under `jax.jit`, having checked that all give the same result."""
-    functions = {name: jax.jit(f) for name, f in functions.items()}
-    expected = jax.tree.leaves(functions["funcnets"](*args))
-    # Some gradients are zero but for rounding, so no array is held to less than the typical size.
-    floor = np.median([abs(b).max() for b in expected])
-    for name, f in functions.items():
-        for a, b in zip(jax.tree.leaves(f(*args)), expected, strict=True):
-            np.testing.assert_allclose(
-                a, b, rtol=0, atol=tolerance * max(abs(b).max(), floor), err_msg=name
-            )
-    return warm({name: lambda f=f: f(*args) for name, f in functions.items()}, repeats)
+    calls = {name: functools.partial(jax.jit(f), *args) for name, f in functions.items()}
+    return warm(checked(calls, tolerance), repeats)
+
+
+def largest_program():
+    """XLA's count of bytes, for the program in this process that takes the most arguments."""
+    programs = jax.devices()[0].client.live_executables()
+    counts = (program.get_compiled_memory_stats() for program in programs)
+    most = max(counts, key=lambda count: count.argument_size_in_bytes)
+    held = most.argument_size_in_bytes + most.output_size_in_bytes - most.alias_size_in_bytes
+    return {"peak": held + most.temp_size_in_bytes, "scratch": most.temp_size_in_bytes}
 
 
 def peak_bytes():
@@ -82,22 +99,21 @@ def normal(seed, *shape):
     return jax.device_put(np.random.default_rng(seed).standard_normal(shape, np.float32))
 
 
-def in_fresh_process(function: Callable, *args):
+def in_fresh_process(function: Callable, *args, timeout: float | None = None):
     """`function(*args)` in a new interpreter that has no compilation cache."""
     code = (
         f"import json, jax, {function.__module__} as module; jax.devices(); "
         f"print(json.dumps(module.{function.__name__}(*{args!r})))"
     )
     env = {**os.environ, "JAX_ENABLE_COMPILATION_CACHE": "false"}
-    out = subprocess.run([sys.executable, "-c", code], env=env, check=True, stdout=subprocess.PIPE)
-    return json.loads(out.stdout.splitlines()[-1])
+    out = subprocess.check_output([sys.executable, "-c", code], env=env, timeout=timeout)
+    return json.loads(out.splitlines()[-1])
 
 
 def compile_row(work: str, function: Callable, names, repeats: int, target: str, *args) -> Row:
     """`function(name, *args)` gives its seconds to compile, and a result that all must share."""
-    runs = [
-        {name: in_fresh_process(function, name, *args) for name in names} for _ in range(repeats)
-    ]
+    sample = lambda name: in_fresh_process(function, name, *args, timeout=PATIENCE)
+    runs = [{name: sample(name) for name in names} for _ in range(repeats)]
     for _, result in runs[0].values():
         expected = runs[0]["funcnets"][1]
         np.testing.assert_allclose(result, expected, rtol=0, atol=1e-3 * np.abs(expected).max())

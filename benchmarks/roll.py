@@ -1,5 +1,6 @@
 """Compiling the gradient of 96 layers in a period of 3, as a list and rolled."""
 
+import subprocess
 import time
 from functools import partial
 
@@ -9,7 +10,7 @@ import numpy as np
 
 import funcnets as fn
 
-from .measure import compile_row, normal
+from .measure import PATIENCE, Timing, compile_row, normal
 from .residual.ours import Block
 
 WIDTH, TOKENS = 64, 32
@@ -66,4 +67,8 @@ def rows(repeats):
     """Once each, since the attention list takes minutes."""
     for period in PERIODS:
         work = f"compile the gradient of 96 layers: {period}"
-        yield compile_row(work, compile_and_run, ["funcnets", "list"], 1, "10x", period)
+        try:
+            yield compile_row(work, compile_and_run, ["funcnets", "list"], 1, "10x", period)
+        except subprocess.TimeoutExpired:
+            row = compile_row(work, compile_and_run, ["funcnets"], 1, "10x", period)
+            yield row._replace(timings={**row.timings, "list, stopped at": Timing(PATIENCE, 0)})

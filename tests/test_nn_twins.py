@@ -11,7 +11,7 @@ import funcnets as fn
 from funcnets.testing import assert_close
 
 from .reference import KEY, normal
-from .twins import assert_twins, batches, by_path, dtypes, floats, nnx
+from .twins import assert_twins, batches, by_name, dtypes, floats, nnx
 
 
 def twins(name, *args, flax_name=None, **options):
@@ -232,7 +232,7 @@ def test_dropout(rate, broadcast_dims, dtype):
 def test_initial_distribution(name, args, options):
     ours, twin = twins(name, *args, **options)
     quantiles = lambda x: np.quantile(x, [0.01, 0.2, 0.5, 0.8, 0.99])
-    for path, theirs in by_path(nnx.state(twin, nnx.Any(nnx.Param, nnx.BatchStat))).items():
+    for path, theirs in by_name(nnx.state(twin, nnx.Any(nnx.Param, nnx.BatchStat))).items():
         np.testing.assert_allclose(
-            quantiles(by_path(ours)[path]), quantiles(theirs), atol=0.08 * theirs.std()
+            quantiles(by_name(ours)[path]), quantiles(theirs), atol=0.08 * theirs.std()
         )

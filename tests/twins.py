@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import pytest
 from hypothesis import strategies as st
 
+from benchmarks.weights import by_name
 from funcnets.testing import assert_close
 
 from .reference import normal
@@ -17,20 +18,13 @@ floats = st.sampled_from([jnp.float32, jnp.float32, jnp.bfloat16])
 dtypes = st.fixed_dictionaries({"dtype": st.none() | floats, "param_dtype": floats})
 
 
-def by_path(tree):
-    """Each array under its dotted path, without the names of either library's wrappers."""
-    paths = lambda path: jax.tree_util.keystr(path, simple=True, separator=".")
-    plain = lambda name: name.removesuffix(".value").replace("stats.", "")
-    return {plain(paths(path)): x for path, x in jax.tree.leaves_with_path(tree)}
-
-
 def assert_twins(ours, twin, x, run=lambda layer, x: layer(x), run_twin=None):
     """With the same random weights, outputs and all gradients agree, and so do the statistics.
 
     `run` returns the output, or for a layer with statistics `(output, layer)`.
     """
     graph, state, rest = nnx.split(twin, nnx.Any(nnx.Param, nnx.BatchStat), ...)
-    kinds = lambda tree: {name: (x.shape, x.dtype) for name, x in by_path(tree).items()}
+    kinds = lambda tree: {name: (x.shape, x.dtype) for name, x in by_name(tree).items()}
     assert kinds(ours) == kinds(state)
     weights = {
         name: (
@@ -39,11 +33,11 @@ def assert_twins(ours, twin, x, run=lambda layer, x: layer(x), run_twin=None):
         for i, (name, (shape, dtype)) in enumerate(kinds(ours).items())
     }
     statistics = lambda tree: {
-        k: v for k, v in by_path(tree).items() if k.endswith(("mean", "var"))
+        k: v for k, v in by_name(tree).items() if k.endswith(("mean", "var"))
     }
     fixed = statistics(ours)
     fill = lambda tree, w: jax.tree.unflatten(
-        jax.tree.structure(tree), [(weights | w)[k] for k in by_path(tree)]
+        jax.tree.structure(tree), [(weights | w)[k] for k in by_name(tree)]
     )
 
     def actual(w, x):

@@ -1,10 +1,11 @@
 """A residual stack, `x + down(gelu(up(norm(x))))` per layer, trained by AdamW on squared error.
 
 Each library's file has `build(key, depth, width)`, `start(key, depth, width)` for a training state,
-`load(weights)` for one with given weights, and `step(state, x, y) -> (state, loss)`.
+`load(weights)` for one with given weights, `step(state, x, y) -> (state, loss)`, and
+`forward(model_of(weights), x)`.
 """
 
-import importlib
+import importlib.util
 
 import jax
 import numpy as np
@@ -16,13 +17,18 @@ LIBRARIES = {
     "Linen": "linen",
     "NNX": "nnx",
     "Equinox": "equinox",
+    "Haliax": "haliax",
     "limit": "raw",
 }
+if not importlib.util.find_spec("haliax"):
+    del LIBRARIES["Haliax"]
 WIDTH, BATCH = 64, 32
 
 
 def library(name):
-    return importlib.import_module(f"{__name__}.{LIBRARIES[name]}")
+    """Imported on demand, so that a fresh process loads one library only."""
+    module = "unrolled" if name == "Python loop" else LIBRARIES[name]
+    return importlib.import_module(f"{__name__}.{module}")
 
 
 def batch(size, width):
@@ -37,6 +43,17 @@ def build_seconds(name, depth):
 def cold_start_seconds(name, depth):
     module, key, data = library(name), jax.random.key(0), batch(BATCH, WIDTH)
     return seconds(lambda: module.step(module.start(key, depth, WIDTH), *data))
+
+
+def stepper(step, state, data):
+    """Takes the next step each time that it is called."""
+
+    def work():
+        nonlocal state
+        state, loss = step(state, *data)
+        return loss
+
+    return work
 
 
 def same_start(depth, width, size):
@@ -69,20 +86,15 @@ def step_rows(repeats):
     states, data = same_start(depth=2, width=16, size=8)
 
     ours = library("funcnets")
-    states["donating"] = ours.trainer(states["funcnets"].model, donate=True)
-
-    def stepper(name):
-        step = (ours if name == "donating" else library(name)).step
-
-        def work():
-            states[name], loss = step(states[name], *data)
-            return loss
-
-        return work
-
-    timings = warm({name: stepper(name) for name in states}, 3 * repeats)
+    steps = {name: stepper(library(name).step, states[name], data) for name in states}
+    donating = ours.trainer(states["funcnets"].model, donate=True)
+    timings = warm(steps | {"donating": stepper(ours.step, donating, data)}, 3 * repeats)
     ours_and = lambda *names: {name: timings[name] for name in ("funcnets", *names, "limit")}
-    yield Row("tiny training step", ours_and("Equinox"), "2x")
+    yield Row(
+        "tiny training step, against `filter_jit`",
+        ours_and(*sorted({"Equinox", "Haliax"} & LIBRARIES.keys())),
+        "2x",
+    )
     yield Row("tiny training step", ours_and("Linen", "NNX"), "1x")
     timings["funcnets"] = timings["donating"]
     yield Row("tiny training step, `donate=True`", ours_and("Linen", "NNX"), "1x")

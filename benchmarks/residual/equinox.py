@@ -34,16 +34,24 @@ def start(key, depth, width):
     return train_state(build(key, depth, width))
 
 
-def load(weights):
+def model_of(weights):
     like = build(jax.random.key(0), *weights[0].shape)
     weights = [w.mT if w.ndim == 3 else w for w in weights]
-    return train_state(jax.tree.unflatten(jax.tree.structure(like), weights))
+    return jax.tree.unflatten(jax.tree.structure(like), weights)
+
+
+def load(weights):
+    return train_state(model_of(weights))
+
+
+def forward(model, x):
+    arrays, static = eqx.partition(model, eqx.is_array)
+    body = lambda x, layer: (jax.vmap(eqx.combine(layer, static))(x), None)
+    return jax.lax.scan(body, x, arrays)[0]
 
 
 def loss(model, x, y):
-    arrays, static = eqx.partition(model, eqx.is_array)
-    body = lambda x, layer: (jax.vmap(eqx.combine(layer, static))(x), None)
-    return ((jax.lax.scan(body, x, arrays)[0] - y) ** 2).mean()
+    return ((forward(model, x) - y) ** 2).mean()
 
 
 @eqx.filter_jit(donate="all-except-first")

@@ -32,7 +32,7 @@ def start(key, depth, width):
     return train_state(build(key, depth, width), depth)
 
 
-def named(weights):
+def model_of(weights):
     scale, shift, up, up_bias, down, down_bias = weights
     return {
         "norm": {"scale": scale, "bias": shift},
@@ -41,8 +41,12 @@ def named(weights):
     }
 
 
+def forward(params, x):
+    return network(len(params["norm"]["scale"])).apply({"params": params}, x)[0]
+
+
 def load(weights):
-    return train_state(named(weights), len(weights[0]))
+    return train_state(model_of(weights), len(weights[0]))
 
 
 @partial(jax.jit, donate_argnums=0)

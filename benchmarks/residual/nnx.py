@@ -6,7 +6,7 @@ import jax
 import optax
 from flax import nnx
 
-from .linen import named
+from . import linen
 
 
 class Block(nnx.Module):
@@ -39,17 +39,25 @@ def start(key, depth, width):
     return train_state(blocks(key, depth, width))
 
 
-def load(weights):
+def model_of(weights):
     model = blocks(jax.random.key(0), *weights[0].shape)
-    nnx.update(model, named(weights))
-    return train_state(model)
+    nnx.update(model, linen.model_of(weights))
+    return model
+
+
+def load(weights):
+    return train_state(model_of(weights))
+
+
+@nnx.scan(in_axes=(0, nnx.Carry), out_axes=nnx.Carry)
+def forward(block, x):
+    return block(x)
 
 
 @partial(jax.jit, donate_argnums=0)
 def step(state, x, y):
     merge, leaves = state
     model, optimiser = merge(leaves)
-    run = nnx.scan(lambda x, block: block(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
-    loss, grads = nnx.value_and_grad(lambda model: ((run(x, model) - y) ** 2).mean())(model)
+    loss, grads = nnx.value_and_grad(lambda model: ((forward(model, x) - y) ** 2).mean())(model)
     optimiser.update(model, grads)
     return (merge, jax.tree.leaves(nnx.state((model, optimiser)))), loss

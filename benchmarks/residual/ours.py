@@ -24,6 +24,10 @@ def build(key, depth, width):
     return fn.Stack(lambda key: Block(width, key), depth, key=key)
 
 
+def forward(model, x):
+    return model(x)
+
+
 def loss(model, x, y):
     return ((model(x) - y) ** 2).mean()
 
@@ -36,9 +40,13 @@ def start(key, depth, width):
     return trainer(build(key, depth, width))
 
 
-def load(weights):
+def model_of(weights):
     like = build(jax.random.key(0), *weights[0].shape)
-    return trainer(jax.tree.unflatten(jax.tree.structure(like), weights))
+    return jax.tree.unflatten(jax.tree.structure(like), weights)
+
+
+def load(weights):
+    return trainer(model_of(weights))
 
 
 def step(trainer, x, y):

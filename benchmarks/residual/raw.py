@@ -35,11 +35,23 @@ def block(x, weights):
     return x + jax.nn.gelu(h @ up + up_bias) @ down + down_bias, None
 
 
-@partial(jax.jit, donate_argnums=0)
-def step(state, x, y):
-    weights, opt_state = state
-    loss, grads = jax.value_and_grad(lambda w: ((jax.lax.scan(block, x, w)[0] - y) ** 2).mean())(
-        weights
-    )
-    updates, opt_state = optimiser.update(grads, opt_state, weights)
-    return (optax.apply_updates(weights, updates), opt_state), loss
+def forward(weights, x, block=block):
+    return jax.lax.scan(block, x, weights)[0]
+
+
+def step_for(forward):
+    @partial(jax.jit, donate_argnums=0)
+    def step(state, x, y):
+        weights, opt_state = state
+        loss, grads = jax.value_and_grad(lambda w: ((forward(w, x) - y) ** 2).mean())(weights)
+        updates, opt_state = optimiser.update(grads, opt_state, weights)
+        return (optax.apply_updates(weights, updates), opt_state), loss
+
+    return step
+
+
+step = step_for(forward)
+policy = jax.checkpoint_policies.dots_saveable
+step_with_remat = step_for(
+    partial(forward, block=jax.checkpoint(block, prevent_cse=False, policy=policy))
+)

@@ -21,8 +21,10 @@ from ..loops import ARITHMETIC, Program, as_array, bind, interpret, scan_sizes
 # Below this, a gradient stays in the processor's cache, and further kernels in the loop cost more.
 LARGE_BYTES = 2**24
 
-_ELEMENTWISE = ARITHMETIC | {"and", "or", "not", "eq", "ne", "lt", "le", "gt", "ge", "is_finite"}
-_REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or"}
+_ELEMENTWISE = ARITHMETIC | {*"and or not eq ne lt le gt ge is_finite log pow".split()}  # noqa: SIM905
+# By name, the parameter that lists the axes that they drop, and the one that gives their shape.
+_DROPS = {f"reduce_{name}": "axes" for name in ("sum", "max", "min", "and", "or")}
+_DROPS["squeeze"] = "dimensions"
 _SHAPES = {"broadcast_in_dim": "shape", "reshape": "new_sizes"}
 
 
@@ -115,11 +117,9 @@ class _Move:
         """The operands of which each layer reads only its own row. None if it mixes layers."""
         name, parameters = eqn.primitive.name, eqn.params
         has_layers = lambda v: v.aval.shape[:1] == (self.length,)
-        if name not in _ELEMENTWISE | _REDUCTIONS | _SHAPES.keys() or not has_layers(
-            eqn.outvars[0]
-        ):
+        if name not in {*_ELEMENTWISE, *_DROPS, *_SHAPES} or not has_layers(eqn.outvars[0]):
             return None
-        if name in _REDUCTIONS and 0 in parameters["axes"]:
+        if name in _DROPS and 0 in parameters[_DROPS[name]]:
             return None
         if name == "reshape" and (parameters["dimensions"] or not has_layers(eqn.invars[0])):
             return None
