@@ -96,7 +96,9 @@ def files(weights, folder):
         "`save`",
         {
             "funcnets": lambda: fn.save(folder / "ours", stack),
-            "Equinox": lambda: flushed("leaves.eqx", lambda f: eqx.tree_serialise_leaves(f, listed)),
+            "Equinox": lambda: flushed(
+                "leaves.eqx", lambda f: eqx.tree_serialise_leaves(f, listed)
+            ),
             "Flax": lambda: flushed("flax", lambda f: f.write(flax.serialization.to_bytes(params))),
             "Orbax": with_orbax,
         },
@@ -130,9 +132,11 @@ IMPORTS = {
 }
 
 
-def import_seconds(modules):
+def import_seconds(modules, bytecode):
+    """With a cache of bytecode, as after an installation by pip."""
     code = f"import time; t = time.perf_counter(); import {modules}; print(time.perf_counter() - t)"
-    return float(subprocess.check_output([sys.executable, "-c", code]))
+    env = {**os.environ, "PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
+    return float(subprocess.check_output([sys.executable, "-c", code], env=env))
 
 
 def rows(repeats):
@@ -145,5 +149,7 @@ def rows(repeats):
                 for name, contenders in work:
                     checked(contenders, 1e-3, first_only=True)
                     yield Row(f"{name}, {size}", warm(contenders, repeats), "1x")
-    imports = {name: lambda name=name: import_seconds(IMPORTS[name]) for name in LIBRARIES}
-    yield Row("`import funcnets`", interleave(imports, repeats), "1x")
+    with tempfile.TemporaryDirectory() as cache:
+        imports = {name: lambda n=name: import_seconds(IMPORTS[n], cache) for name in LIBRARIES}
+        interleave(imports, 1)
+        yield Row("`import funcnets`", interleave(imports, repeats), "1x")

@@ -3,6 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+# From deep inside our own imports, CPython takes half as long again to import JAX.
+import jax as _jax  # noqa: F401
+
 from . import nn
 from .containers import Bank, Id, Rolled, bank_id, roll
 from .loops import Anderson, Result, Stack, Static, fixed_point, fold, repeat, scan, while_loop

@@ -12,7 +12,7 @@ import pytest
 
 import funcnets as fn
 from funcnets.testing import assert_close, unrolled
-from funcnets.train import _fuse
+from funcnets.train import _rewrite
 
 from .reference import normal, scratch_bytes
 from .test_optimisers import FLAT, OTHERS
@@ -49,9 +49,9 @@ def test_an_effect_in_the_body_is_not_repeated_by_the_gradient():
 @pytest.fixture
 def moved(monkeypatch):
     """Makes every model count as large. Lists the loops that an update moves into."""
-    moves, run = [], _fuse._Move.run
-    monkeypatch.setattr(_fuse, "LARGE_BYTES", 1)
-    monkeypatch.setattr(_fuse._Move, "run", lambda *args: moves.append(args[0]) or run(*args))
+    moves, pays = [], _rewrite._pays
+    monkeypatch.setattr(_rewrite, "LARGE_BYTES", 1)
+    monkeypatch.setattr(_rewrite, "_pays", lambda move: pays(move) and not moves.append(move))
     return moves
 
 
@@ -96,6 +96,7 @@ def test_a_large_step_never_holds_the_whole_gradient(optimiser, donate):
     step, arrays = trainer._compiled("step", trainer._setup.read((x,))), trainer._arrays.peek()
     old, read = ([arrays[i] for i in indices] for indices in step.access[:2])
     lowered = step.call.func.lower(*step.call.args, old, read, [] if donate else old, [x])
+    assert not step.access.workspace
     assert lowered.compile().memory_analysis().temp_size_in_bytes < fn.summary(stack).bytes / 4
 
 
@@ -114,11 +115,25 @@ ACTIONS = (
 )
 
 
+def test_batches_of_two_sizes_take_turns_with_one_workspace(moved):
+    blocks, optimiser = layers(4, 4), FLAT["lamb, clipped"]
+    loss = lambda fold: lambda model, x: (fold(block, x, model) ** 2).mean()
+    batches = [(normal(i, size, 4),) for i, size in enumerate([4, 4, 2, 4, 2, 2])]
+    first = fn.Trainer(fn.Stack.of(blocks), optimiser, loss(fn.fold)).step(*batches[0])[0]
+    assert first._arrays._workspace
+    expected = unrolled.train(optimiser, blocks, loss(unrolled.fold), batches)
+    for _ in range(2):
+        trainer = first
+        for batch in batches[1:]:
+            trainer, _ = trainer.step(*batch)
+        assert_close(trainer.model, expected)
+
+
 @pytest.mark.parametrize("large", [False, True], ids=["packed", "spare"])
 def test_whatever_is_held_keeps_its_values(large, monkeypatch):
     """Every step adds one to each weight, so a weight must equal its trainer's count."""
     if large:
-        monkeypatch.setattr(_fuse, "LARGE_BYTES", 1)
+        monkeypatch.setattr(_rewrite, "LARGE_BYTES", 1)
         monkeypatch.setattr("funcnets.train._step._MOST_HELD", 0)
     loss = lambda model, x: -x.mean() * sum(w.sum() for w in model)
     start = fn.Trainer([jnp.zeros(3)] * 9, optax.sgd(1.0), loss)

@@ -3,7 +3,16 @@
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..loops import Stack, concatenate, first_layer, from_stored, kind, layer_outline, select
+from ..loops import (
+    Stack,
+    concatenate,
+    first_layer,
+    from_stored,
+    kind,
+    layer_outline,
+    merge_alike,
+    select,
+)
 from ..tree import first_difference, show_path
 from . import _padding
 from ._names import Directory, check_names
@@ -18,12 +27,12 @@ class Groups(NamedTuple):
 
     @classmethod
     def of(
-        cls, names: Iterable[str], parts: Iterable[Part], widths: Mapping[str, Shapes]
+        cls, names: Iterable[str], parts: Sequence[Part], widths: Mapping[str, Shapes]
     ) -> "Groups":
         """Joins the parts whose entries can stack. The order of names changes no leaf."""
         names, by_kind = check_names(names), {}
         for part in parts:
-            by_kind.setdefault(kind(first_layer(part[1])), []).append(part)
+            by_kind.setdefault(len(parts) > 1 and kind(first_layer(part[1])), []).append(part)
         stacks, group_of = [], {}
         for alike in sorted(by_kind.values(), key=lambda alike: min(min(own) for own, _ in alike)):
             stored = [name for own, _ in alike for name in own]
@@ -84,7 +93,8 @@ def parts_of(entries: Mapping[str, Any]) -> list[Part]:
     by_kind: dict[Hashable, list[str]] = {}
     for name in sorted(check_names(entries)):
         by_kind.setdefault(kind(entries[name]), []).append(name)
-    return [(names, Stack.of(entries[name] for name in names)) for names in by_kind.values()]
+    merged = lambda names: merge_alike([entries[name] for name in names])
+    return [(names, from_stored(merged(names), len(names))) for names in by_kind.values()]
 
 
 def _resized(stack: Stack[Any], shapes: Shapes) -> Stack[Any]:

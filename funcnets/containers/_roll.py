@@ -18,14 +18,25 @@ from ..loops import (
     check_key,
     check_options,
     collect,
+    from_stored,
     hide,
     hide_flags,
+    merge_alike,
     reveal,
     step_layer,
     thread_layer,
     update_layer,
 )
-from ..tree import Container, check_index, converts, fingerprint, has_statistics, is_traced, outline
+from ..tree import (
+    Container,
+    check_index,
+    converts,
+    fingerprint,
+    has_statistics,
+    is_traced,
+    outline,
+    split,
+)
 from ._periods import find_periods
 
 # (x, layer, the layer's state, key) -> (x, what to keep of this layer)
@@ -53,8 +64,7 @@ def roll(layers: Iterable[Any], *, remat: Remat = False, unroll: int = 1) -> "Ro
         if not callable(layer):
             raise TypeError(f"`layers[{i}]` is {outline(layer)!r}, not a layer or a function.")
     numbers: dict[Hashable, int] = {}
-    configurations = (fingerprint(jax.tree.flatten(outline(layer))) for layer in layers)
-    kinds = [numbers.setdefault(c, len(numbers)) for c in configurations]
+    kinds = [numbers.setdefault(_configuration(layer), len(numbers)) for layer in layers]
     return _rolled(layers, kinds, remat, unroll)
 
 
@@ -222,23 +232,36 @@ class Rolled(Container):
         return Rolled(tuple(parts), self._spans, self.remat, self.unroll)
 
 
+def _configuration(layer: Any) -> Hashable:
+    arrays, skeleton = split(layer)
+    return fingerprint(tuple(skeleton)), *((t.shape, t.dtype) for t in map(jax.typeof, arrays))
+
+
 def _rolled(layers: Sequence[Any], kinds: Sequence[int], remat: Remat, unroll: int) -> Rolled:
     spans, parts, start = find_periods(kinds), [], 0
     for period, repeats in spans:
         own = kinds[start : start + period]
         inner = functools.partial(_rolled, kinds=own, remat=remat, unroll=unroll)
-        parts.append(_part(layers[start : start + period * repeats], period, inner, remat, unroll))
+        items = layers[start : start + period * repeats]
+        parts.append(_part(items, period, inner, remat, unroll, alike=True))
         start += period * repeats
     return Rolled(tuple(parts), tuple(spans), remat, unroll)
 
 
 def _part(
-    items: Sequence[Any], period: int, inner: Callable[..., Rolled], remat: Remat, unroll: int
+    items: Sequence[Any],
+    period: int,
+    inner: Callable[..., Rolled],
+    remat: Remat,
+    unroll: int,
+    alike: bool = False,
 ) -> Any:
     if len(items) == 1:
         return hide(items[0])
     if period > 1:
         items = [inner(items[i : i + period]) for i in range(0, len(items), period)]
+    if alike:
+        return from_stored(merge_alike(items), len(items), remat, unroll)
     return Stack.of(items, remat=remat, unroll=unroll)
 
 

@@ -5,6 +5,7 @@ Each array gains a leading axis. Any other leaf becomes `Fixed` if the layers ag
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -18,14 +19,16 @@ from ..tree import (
     ArrayType,
     Container,
     Fixed,
+    Frozen,
+    aligned_empty,
     fingerprint,
     first_difference,
     has_frozen,
     marks_of,
     outline,
     show_path,
+    suits_numpy,
     thaw,
-    unwrap,
     with_marks,
 )
 
@@ -105,19 +108,24 @@ def is_fixed(x: Any) -> bool:
 
 def is_slot(x: Any) -> bool:
     """The nodes that a stack treats whole."""
-    return isinstance(x, (Fixed, PerLayer, Stored))
+    return _is_slot_type(type(x))
+
+
+@functools.lru_cache(maxsize=1024)  # asking a module's abstract class takes microseconds
+def _is_slot_type(cls: type) -> bool:
+    return issubclass(cls, (Fixed, PerLayer, Stored))
 
 
 def layer_outline(layer: PyTree) -> PyTree:
     """What layers must have in common to stack."""
+    return jax.tree.map(_describe, thaw(layer), is_leaf=is_slot)
 
-    def describe(x: Any) -> Any:
-        if isinstance(x, Stored):
-            return outline(x)
-        x = x.value if is_fixed(x) else x
-        return ArrayType.of(x) if eqx.is_array(x) else _ANY_FLOAT if type(x) is float else x
 
-    return jax.tree.map(describe, thaw(layer), is_leaf=is_slot)
+def _describe(x: Any) -> Any:
+    if isinstance(x, Stored):
+        return outline(x)
+    x = x.value if is_fixed(x) else x
+    return ArrayType.of(x) if eqx.is_array(x) else _ANY_FLOAT if type(x) is float else x
 
 
 class _AnyFloat:
@@ -130,7 +138,18 @@ _ANY_FLOAT = _AnyFloat()
 
 def kind(layer: PyTree) -> Hashable:
     """Equal for layers that can stack."""
-    return fingerprint(jax.tree.flatten(layer_outline(layer)))
+    leaves, treedef = jax.tree.flatten(layer, lambda x: type(x) is Frozen or is_slot(x))
+    if Frozen in map(type, leaves):
+        return kind(thaw(layer))
+
+    def leaf(x: Any) -> Hashable:
+        if isinstance(x, jax.Array):  # the usual leaf, quickly
+            return x.shape, x.dtype
+        if eqx.is_array(x):
+            return (found := ArrayType.of(x)).shape, found.dtype
+        return fingerprint(jax.tree.flatten(_describe(thaw(x))))
+
+    return fingerprint(treedef), *map(leaf, leaves)
 
 
 def check_stackable(first: PyTree, other: PyTree, names: tuple[str, str]) -> None:
@@ -159,15 +178,20 @@ def check_stackable(first: PyTree, other: PyTree, names: tuple[str, str]) -> Non
 
 def merge(layers: Sequence[PyTree]) -> PyTree:
     """Stores separate layers as one pytree."""
+    kinds = list(map(kind, layers))
+    for i, layer in enumerate(layers):
+        if kinds[i] != kinds[0]:
+            check_stackable(layers[0], layer, ("layer 0", f"layer {i}"))
+    return merge_alike(layers)
+
+
+def merge_alike(layers: Sequence[PyTree]) -> PyTree:
+    """`merge`, for layers that are known to be of one kind."""
     if not layers:
         return None
-    expected = kind(layers[0])
-    for i, layer in enumerate(layers):
-        if kind(layer) != expected:
-            check_stackable(layers[0], layer, ("layer 0", f"layer {i}"))
     if has_frozen(layers):
         marks = map(np.stack, zip(*map(marks_of, layers), strict=True))
-        return with_marks(merge(list(map(thaw, layers))), marks)
+        return with_marks(merge_alike(list(map(thaw, layers))), marks)
     return zip_leaves(_merge_slot, layers, is_slot)
 
 
@@ -180,10 +204,21 @@ def zip_leaves(f: Callable[..., Any], trees: Sequence[PyTree], is_leaf: Any = No
 def _merge_slot(*slots: Any) -> Any:
     if isinstance(slots[0], Stored):
         return zip_leaves(_merge_slot, slots)
-    values = [unwrap(x) for x in slots]
+    values = [x.value if is_fixed(x) else x for x in slots]
     if eqx.is_array(values[0]):
-        return stack_arrays(values)
+        return _stack_on_host(values) if _on_cpu(values) else stack_arrays(values)
     return store_floats(values) if type(values[0]) is float else Fixed(values[0])
+
+
+def _on_cpu(arrays: Sequence[Any]) -> bool:
+    return jax.default_backend() == "cpu" and all(map(suits_numpy, arrays))
+
+
+def _stack_on_host(arrays: Sequence[Any]) -> Array:
+    stacked = aligned_empty((len(arrays), *arrays[0].shape), jax.typeof(arrays[0]).dtype)
+    for i, x in enumerate(arrays):
+        stacked[i] = x
+    return jax.device_put(stacked)
 
 
 def stack_arrays(arrays: Sequence[Any], join: Callable[..., Array] = jnp.stack) -> Array:

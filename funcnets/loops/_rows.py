@@ -9,7 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from ..tree import has_frozen, is_traced, marks_of, pick_marks, thaw, unwrap, with_marks
+from ..tree import (
+    has_frozen,
+    marks_of,
+    pick_marks,
+    suits_numpy,
+    thaw,
+    unwrap,
+    with_marks,
+)
 from ._layers import PerLayer, Stored, is_slot, reveal, stack_arrays, store_floats, zip_leaves
 from ._stack import Stack, from_stored
 
@@ -38,7 +46,7 @@ def concatenate(stacks: Sequence[Stack[Any]]) -> Stack[Any]:
         if isinstance(slots[0], Stored):
             return zip_leaves(join, slots)
         if eqx.is_array(slots[0]):
-            if all(map(_suits_numpy, slots)):
+            if all(map(suits_numpy, slots)):
                 return jax.device_put(np.concatenate(slots))
             return stack_arrays(slots, jnp.concatenate)
         if not (isinstance(slots[0], PerLayer) or type(unwrap(slots[0])) is float):
@@ -59,7 +67,7 @@ def select(stack: Stack[Any], rows: Sequence[int]) -> Stack[Any]:
     def take(x: Any) -> Any:
         if not eqx.is_array(x):
             return x
-        return jax.device_put(np.asarray(x)[index]) if _suits_numpy(x) else x[index]
+        return jax.device_put(np.asarray(x)[index]) if suits_numpy(x) else x[index]
 
     def pick(x: Any) -> Any:
         if isinstance(x, PerLayer):
@@ -68,10 +76,3 @@ def select(stack: Stack[Any], rows: Sequence[int]) -> Stack[Any]:
 
     layers = jax.tree.map(pick, pick_marks(stack, index)._checked(), is_leaf=is_slot)
     return from_stored(layers, len(rows), stack.remat, stack.unroll)
-
-
-def _suits_numpy(x: Any) -> bool:
-    """Whether NumPy can do it. XLA would compile for each shape, of which there may be hundreds."""
-    if is_traced(x) or jnp.issubdtype(x.dtype, jax.dtypes.extended):
-        return False
-    return not getattr(x, "committed", False) and not getattr(x, "weak_type", False)

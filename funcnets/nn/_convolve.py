@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..loops import Op, trace
+from ._common import is_on_one_cpu
 
 Ints = tuple[int, ...]
 
@@ -40,7 +41,7 @@ def convolve(
     if sharding.spec[0] is not None:  # JAX cannot infer the gradient's explicit sharding
         return jax.sharding.auto_axes(plain, out_sharding=jax.P(sharding.spec[0]))(x, kernel)  # pyright: ignore
     # Over a mesh, the gradient needs sums across devices, which JAX's own rules supply.
-    if jax.default_backend() != "cpu" or not sharding.mesh.empty:
+    if not is_on_one_cpu(x):
         return plain(x, kernel)
     x_shape, kernel_shape = x.shape, kernel.shape
 

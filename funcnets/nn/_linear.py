@@ -14,6 +14,7 @@ from ._common import (
     add_bias,
     as_tuple,
     check_features,
+    is_on_one_cpu,
     kernel_and_bias,
     optional_dtype,
     promote,
@@ -98,6 +99,12 @@ def contract(
             f"{type(layer).__name__} expects sizes {expected} on axes {axis}, but its input has "
             f"shape {x.shape}. Build the layer for those sizes, or change `axis`."
         )
+    last = axes == list(range(x.ndim - len(axes), x.ndim))
+    if last and x.ndim > 2 and is_on_one_cpu(x) and is_on_one_cpu(kernel):
+        # As matrices. Otherwise the gradient takes XLA's slowest kernel for bfloat16.
+        matrix = lambda a, cut: a.reshape(math.prod(a.shape[:cut]), math.prod(a.shape[cut:]))
+        y = jax.lax.dot(matrix(x, -len(axes)), matrix(kernel, len(axes)), precision=precision)
+        return y.reshape(*x.shape[: -len(axes)], *kernel.shape[len(axes) :])
     return jax.lax.dot_general(x, kernel, ((axes, range(len(axes))), ((), ())), precision)
 
 

@@ -38,16 +38,18 @@ class Access(NamedTuple):
     read: tuple[int, ...]  # and not changed
     packing: Packing | None
     writes: Writes
+    workspace: tuple[Any, ...]  # the types of arrays that it only needs room for
 
 
 class Arrays:
-    __slots__ = ("_flat", "_heir", "_packed", "_private", "_spare")
+    __slots__ = ("_flat", "_heir", "_packed", "_private", "_spare", "_workspace")
 
     def __init__(self, flat: list[Any]):
         self._flat: list[Any] | None = flat  # with None for those that are only in `_packed`
         self._packed: tuple[Packing, Array] | None = None
         self._private = _NONE  # those that nobody else has seen
         self._spare: dict[int, Array] = {}
+        self._workspace: list[Array] = []
         self._heir: dict[int, Array] | None = None  # the next trainer's spare arrays
 
     def peek(self) -> list[Array]:
@@ -75,7 +77,7 @@ class Arrays:
 
     def advance(self, access: Access, call: Any, *inputs: Any) -> tuple["Arrays", list[Any]]:
         """The arrays after `call(changed, read, spare, *inputs)`, and its other outputs."""
-        changed, read, packing, writes = access
+        changed, read, packing, writes, workspace = access
         packed = self._packed if self._packed and self._packed[0] == packing else None
         flat = list(self._flat if packed and self._flat else self.peek())
         old, spare = [flat[i] for i in changed], []
@@ -83,6 +85,11 @@ class Arrays:
             old = [flat[i] if i in self._private else copy(flat[i]) for i in changed]
         elif writes == "spare":
             spare = [self._spare.pop(i) if i in self._spare else copy(flat[i]) for i in changed]
+        if workspace:
+            room, self._workspace = self._workspace, []
+            if tuple(map(jax.typeof, room)) != workspace:
+                room = [jnp.zeros(t.shape, t.dtype) for t in workspace]
+            spare += room
         if packed:
             old.append(packed[1])
         elif packing:
@@ -90,6 +97,7 @@ class Arrays:
         new, *others = call(old, [flat[i] for i in read], spare, *inputs)
 
         after = Arrays(flat)
+        after._workspace = new[len(new) - len(workspace) :]
         for i, x in zip(changed, new, strict=False):
             flat[i] = x
         if writes == "old":

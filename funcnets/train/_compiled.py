@@ -126,7 +126,7 @@ class Setup:
 
 _JIT_OPTIONS = {
     "new": {},
-    "old": {"donate_argnums": 1},
+    "old": {"donate_argnums": (1, 3)},
     "spare": {"donate_argnums": 3, "keep_unused": True},
 }
 

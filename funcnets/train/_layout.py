@@ -10,9 +10,9 @@ from jaxtyping import Array
 
 from ..loops import Program
 from ..tree import Skeleton, is_traced
-from . import _fuse
+from . import _rewrite
 from ._arrays import Access, Packing, Writes
-from ._fuse import size_in_bytes
+from ._rewrite import size_in_bytes
 
 MOST_STEPS, MOST_BYTES = 128, 2**18  # in one call of `fit`, of batches and metrics
 FEWEST_PACKED, LARGEST_PACKED = 8, 2**13  # arrays, and bytes in each
@@ -51,8 +51,8 @@ class Layout(NamedTuple):
     capacity: int  # how many steps `fit` takes in one call
 
     def run(self, held: Any, old: Any, read: Any, spare: Any, data: Any) -> tuple[Any, Any]:
-        """The changed arrays, and the other outputs."""
-        changed, _, packing, _ = self.access
+        """The changed arrays with the workspace, and the other outputs."""
+        changed, _, packing, _, workspace = self.access
         state = dict(zip(changed, old, strict=False))
         if packing:
             state.update(zip(packing.indices, packing.unpack(old[-1]), strict=True))
@@ -61,7 +61,8 @@ class Layout(NamedTuple):
         outs = self.program(*(lists[name][k] for name, k in self.places))
         state = dict(zip(self.outputs, outs, strict=False))
         packed = [packing.pack([state[i] for i in packing.indices])] if packing else []
-        return [*(state[i] for i in changed), *packed], outs[len(old) :]
+        end = len(outs) - len(workspace)
+        return [*(state[i] for i in changed), *packed, *outs[end:]], outs[len(old) : end]
 
 
 def lay_out(
@@ -76,27 +77,33 @@ def lay_out(
     steady = lasting and traced.types_after == traced.types_before
     on_one_cpu = steady and platforms == ["cpu"]
 
+    capacity = 1
+    # Inside a loop, XLA's CPU convolutions are many times slower.
+    if traced.holds and steady and len(platforms) == 1 and "conv_general_dilated" not in primitives:
+        capacity = _capacity([*traced.data_types, *program.out_types[n:]])
+    rewrites = on_one_cpu and n > 0 and capacity == 1 and _rewrite.has_large_loop(program)
+
     writes: Writes = "new"
     # A step that can raise would take the last good state down with it.
     safe = traced.holds and not any("callback" in name for name in primitives)
     if steady and (safe or (mode == "step" and donate)):
         writes = "old"
-    elif on_one_cpu and size_in_bytes(program.out_types[:n]) >= _fuse.LARGE_BYTES:
+    elif rewrites or (on_one_cpu and size_in_bytes(program.out_types[:n]) >= _rewrite.LARGE_BYTES):
         writes, program = "spare", program.taking_also(program.out_types[:n])
         places += tuple(("spare", k) for k in range(n))
-    if on_one_cpu and writes != "new":
-        program = _fuse.fuse(program, {k: j for j, (at, k) in enumerate(places) if at == writes})
+
+    workspace = ()
+    if rewrites:
+        replaces = {k: j for j, (name, k) in enumerate(places) if name == writes}
+        program, workspace = _rewrite.with_workspace(_rewrite.update_in_loops(program, replaces))
+        places += tuple(("spare", k) for k in range(-len(workspace), 0))
 
     packing = None
-    if on_one_cpu and mode == "step" and writes != "spare":
+    if on_one_cpu and mode == "step" and writes != "spare" and not workspace:
         packing = _packing(outputs, traced.types_before, on_device)
     changed = tuple(sorted(set(outputs).difference(packing.indices if packing else ())))
-
-    capacity = 1
-    # Inside a loop, XLA's CPU convolutions are many times slower.
-    if traced.holds and steady and len(platforms) == 1 and "conv_general_dilated" not in primitives:
-        capacity = _capacity([*traced.data_types, *program.out_types[n:]])
-    return Layout(program, places, outputs, Access(changed, read, packing, writes), capacity)
+    access = Access(changed, read, packing, writes, workspace)
+    return Layout(program, places, outputs, access, capacity)
 
 
 def _needed(traced: Traced) -> tuple[Program, tuple[int, ...], tuple[Place, ...]]:

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..loops import PerLayer, store_floats
-from ..tree import Fixed
+from ..tree import Fixed, aligned_empty
 from ._mesh import on_host, put
 from ._names import Named, map_named
 
@@ -171,7 +171,7 @@ class Filler:
                     rows = (
                         [None] * len(names)
                         if text
-                        else _empty((len(names), *layer.shape), found.array.dtype)
+                        else aligned_empty((len(names), *layer.shape), found.array.dtype)
                     )
                 rows[i] = found.array
                 continue
@@ -210,13 +210,6 @@ class Filler:
                 f"{named.names[0]}: differs by layer in the file, but a stack shares it"
             )
         return store_floats(values[:n])
-
-
-def _empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Aligned, so that JAX on a CPU adopts the memory and makes no copy."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + 64, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 
 
 def _as_array(found: Any, like: Any) -> Any:

@@ -15,6 +15,7 @@ from ._frozen import (
     with_frozen_layers,
     with_marks,
 )
+from ._host import aligned_empty, suits_numpy
 from ._index import TAKE, check_index, choose, is_traced, refuse_outside, take, watch_outside
 from ._markers import (
     Constant,
@@ -37,6 +38,7 @@ __all__ = [
     "Frozen",
     "Skeleton",
     "Statistics",
+    "aligned_empty",
     "check_index",
     "choose",
     "converts",
@@ -56,6 +58,7 @@ __all__ = [
     "refuse_outside",
     "show_path",
     "split",
+    "suits_numpy",
     "take",
     "thaw",
     "unwrap",

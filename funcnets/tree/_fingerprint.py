@@ -35,8 +35,14 @@ def fingerprint(value: Any, _parents: tuple[int, ...] = ()) -> Hashable:
     kind = type(value)
     if kind in _EXACT:
         return kind, value
+    if kind is tuple:  # the commonest, and never a cycle by itself
+        return kind, tuple([fingerprint(part, _parents) for part in value])
+    if kind is jax.tree_util.PyTreeDef:
+        return kind, _structure(value, _parents)
     if kind is float or kind is complex:
         return kind, repr(value)
+    if isinstance(value, (np.dtype, type)):
+        return kind, value
     if isinstance(value, (np.ndarray, np.generic)):
         return kind, value.dtype, value.shape, value.tobytes()
     if id(value) in _parents:
@@ -52,14 +58,19 @@ def fingerprint(value: Any, _parents: tuple[int, ...] = ()) -> Hashable:
     return _Identity(value) if isinstance(value, Tracer) else (kind, value)
 
 
+def _structure(treedef: Any, parents: tuple[int, ...]) -> Hashable:
+    if (node := treedef.node_data()) is None:
+        return None
+    children = [_structure(child, parents) for child in treedef.children()]
+    return node[0], fingerprint(node[1], parents), *children
+
+
 def _parts(value: Any) -> Any:
     """What a compound value consists of, or None if it must be compared whole."""
     if isinstance(value, (tuple, list)):
         return value
     if isinstance(value, dict):
         return list(value.items())
-    if isinstance(value, jax.tree_util.PyTreeDef):
-        return value.node_data(), value.children()
     if isinstance(value, types.FunctionType):
         cells = value.__closure__ or ()
         scope = _Identity(value.__globals__)
@@ -72,9 +83,7 @@ def _parts(value: Any) -> Any:
         return value.start, value.stop, value.step
     if isinstance(value, set):
         return list(value)
-    if isinstance(value, types.SimpleNamespace) or (
-        dataclasses.is_dataclass(value) and not isinstance(value, type)
-    ):
+    if isinstance(value, types.SimpleNamespace) or dataclasses.is_dataclass(value):
         fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else None
         names = [field.name for field in fields] if fields is not None else vars(value)
         return [(name, getattr(value, name, None)) for name in names]

@@ -1,25 +1,14 @@
-"""Moves the optimiser's update into a stack's backward loop, so that no whole gradient is stored.
+"""Moves into a scan what is done to its stacked outputs, where that treats each layer by itself."""
 
-It rewrites the finished step, and moves only operations that treat each layer by itself. So the
-result is the same for any optimiser. One that needs all layers at once, as clipping by the global
-norm does, leaves nothing worth moving, and its step stays as it was.
-"""
-
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
-from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array
 
-from ..loops import ARITHMETIC, Program, as_array, bind, interpret, scan_sizes
-
-# Below this, a gradient stays in the processor's cache, and further kernels in the loop cost more.
-LARGE_BYTES = 2**24
+from ..loops import ARITHMETIC, as_array, bind, interpret, scan_sizes
 
 _ELEMENTWISE = ARITHMETIC | {*"and or not eq ne lt le gt ge is_finite log pow".split()}  # noqa: SIM905
 # By name, the parameter that lists the axes that they drop, and the one that gives their shape.
@@ -28,32 +17,22 @@ _DROPS["squeeze"] = "dimensions"
 _SHAPES = {"broadcast_in_dim": "shape", "reshape": "new_sizes"}
 
 
-def fuse(step: Program, replaces: Mapping[int, int]) -> Program:
-    """An equal program. `replaces` gives, for outputs, the input whose memory they may take."""
-    loops = sum(map(_is_large_scan, step.equations()))
-    if step.jaxpr.effects or not loops:
-        return step
-    program = _retrace(step, lambda *args: interpret(step.jaxpr, args, _inline))
-    for _ in range(loops):
-        scans = filter(_is_large_scan, program.jaxpr.eqns)
-        moves = (_Move(program.jaxpr, scan, replaces) for scan in scans)
-        if not (move := next(filter(_Move.pays, moves), None)):
-            break
-        step = program = _retrace(program, move.run)
-    return step
+class Move:
+    """Sorts a program's equations into those before one scan, inside it, and after it.
 
+    `replaces` gives, for outputs, the input to write them over. `run` is the program, rearranged.
+    """
 
-class _Move:
-    """Sorts a program's equations into those before one scan, inside it, and after it."""
-
-    def __init__(self, jaxpr: Any, scan: JaxprEqn, replaces: Mapping[int, int]):
+    def __init__(
+        self, jaxpr: Any, scan: JaxprEqn, replaces: Mapping[int, int], consumers: bool = True
+    ):
         self.jaxpr, self.scan, self.length = jaxpr, scan, scan.params["length"]
         self.before, self.after, inside = [], [], set()
-        by_layer, late = set(_ys(scan)), set(scan.outvars)
+        by_layer, late = set(stacked_outputs(scan)), set(scan.outvars)
         for eqn in jaxpr.eqns:
             if waits_for := late.intersection(_variables(eqn.invars)):
                 late.update(eqn.outvars)
-                if waits_for <= by_layer.intersection(self._sliced(eqn) or ()):
+                if consumers and waits_for <= by_layer.intersection(self._sliced(eqn) or ()):
                     by_layer.update(eqn.outvars)
                     inside.add(id(eqn))
                 else:
@@ -74,10 +53,6 @@ class _Move:
         self.overwrites = {new: old for new, old in alike if new in leaving}
         self.collected = [v for v in leaving if v not in self.overwrites]
 
-    def pays(self) -> bool:
-        after, before = ([v.aval for v in vs] for vs in (self.collected, _ys(self.scan)))
-        return 2 * size_in_bytes(after) < size_in_bytes(before)
-
     def run(self, *args: Array) -> list[Array]:
         values = _Values(zip(self.jaxpr.invars, args, strict=True))
         values.run(self.before)
@@ -94,7 +69,9 @@ class _Move:
             xs = (layer(v)[0] for v in self.scan.invars[n_consts + n_carry :])
             body = [*operands[:n_consts], *carry, *xs]
             outs = list(map(as_array, interpret(self.scan.params["jaxpr"], body, bind)))
-            rows.update(zip(_ys(self.scan), (y[None] for y in outs[n_carry:]), strict=True))
+            rows.update(
+                zip(stacked_outputs(self.scan), (y[None] for y in outs[n_carry:]), strict=True)
+            )
             for eqn in self.inside:
                 sliced = self._sliced(eqn) or ()
                 own = (layer(v) if v in sliced else values.read([v])[0] for v in eqn.invars)
@@ -144,29 +121,9 @@ def _for_one_layer(eqn: JaxprEqn) -> JaxprEqn:
     return eqn.replace(params={**eqn.params, shape: (1, *eqn.params[shape][1:])})
 
 
-def _inline(eqn: JaxprEqn, *args: Any) -> list[Any]:
-    if eqn.primitive.name == "jit" and not eqn.params["jaxpr"].consts:
-        return interpret(eqn.params["jaxpr"], args, _inline)
-    return bind(eqn, *args)
-
-
-def _retrace(program: Program, f: Any) -> Program:
-    closed = jax.make_jaxpr(f)(*program.in_types)
-    return Program(dce_jaxpr(closed.jaxpr, True, instantiate=True)[0])
-
-
-def _is_large_scan(eqn: JaxprEqn) -> bool:
-    is_loop = eqn.primitive.name == "scan" and eqn.params["length"] > 1
-    return is_loop and size_in_bytes(v.aval for v in _ys(eqn)) >= LARGE_BYTES
-
-
-def _ys(scan: JaxprEqn) -> list[Var]:
+def stacked_outputs(scan: JaxprEqn) -> list[Var]:
     return list(scan.outvars[scan_sizes(scan)[1] :])
 
 
 def _variables(atoms: Iterable[Any]) -> list[Var]:
     return [v for v in atoms if not isinstance(v, Literal)]
-
-
-def size_in_bytes(types: Iterable[Any]) -> int:
-    return sum(math.prod(t.shape) * t.dtype.itemsize for t in types)
