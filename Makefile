@@ -4,7 +4,7 @@ VENV ?= .venv
 LOCK ?= locks/default.txt
 BIN = $(VENV)/bin
 
-.PHONY: example test quick lint benchmarks install lock
+.PHONY: example test quick lint docs benchmarks install lock
 
 example: install
 	$(BIN)/python examples/digits.py
@@ -21,6 +21,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python
 
+docs: install
+	$(BIN)/mkdocs build --strict
+
 benchmarks:
 	$(MAKE) install PYTHON=python3.12 VENV=.venv-0.11 LOCK=locks/jax-0.11.txt
 	.venv-0.11/bin/python -m benchmarks $(ROWS)
@@ -35,5 +38,5 @@ $(VENV)/installed: pyproject.toml $(LOCK)
 # Needs uv.
 COMPILE = uv pip compile --quiet --universal --no-header --no-annotate pyproject.toml --extra examples --group dev
 lock:
-	$(COMPILE) --python-version 3.11 --output-file locks/default.txt
-	echo jax==0.11.2 | $(COMPILE) --python-version 3.12 --constraints - --output-file locks/jax-0.11.txt
+	$(COMPILE) --group docs --python-version 3.11 --output-file locks/default.txt
+	echo jax==0.11.2 | $(COMPILE) --group benchmarks --python-version 3.12 --constraints - --output-file locks/jax-0.11.txt

@@ -67,8 +67,8 @@ FAULTS = {
     "a slice keeps the order": Fault(
         "stack",
         "loops/_stack.py",
-        "a[index] if eqx.is_array(a)",
-        "a[:: abs(index.step or 1)] if eqx.is_array(a)",
+        "lambda a: a[index]",
+        "lambda a: a[:: abs(index.step or 1)]",
     ),
     "layers are built from other keys": Fault(
         "layers",
@@ -123,6 +123,21 @@ FAULTS = {
     ),
     "the global norm is a layer's": Fault(
         "training", "train/_graph.py", "jnp.sum(x, dtype=x.dtype)", "jnp.max(x)"
+    ),
+    "an update in the loop reads the first layer": Fault(
+        "steps",
+        "train/_move.py",
+        "lax.dynamic_slice_in_dim(x, i, 1,",
+        "lax.dynamic_slice_in_dim(x, 0 * i, 1,",
+    ),
+    "packed arrays change places": Fault(
+        "steps",
+        "train/_layout.py",
+        "[state[i] for i in packing.indices]",
+        "[state[i] for i in packing.indices[::-1]]",
+    ),
+    "a step reads its spare arrays": Fault(
+        "steps", "train/_arrays.py", "call(old, [flat", "call(spare[: len(old)] or old, [flat"
     ),
     "frozen layers train": Fault(
         "training", "train/_freeze.py", "p: ~frozen_layers(x,", "p: True | frozen_layers(x,"

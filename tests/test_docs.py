@@ -1,11 +1,15 @@
 """The Python blocks of each page run, in order, as one program."""
 
+import ast
+import inspect
 import pathlib
 import re
 import runpy
 
 import jax
 import pytest
+
+import funcnets as fn
 
 ROOT = pathlib.Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -29,3 +33,39 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"`[^`]*`", "code", BLOCK.sub("", page.read_text()))
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_faq_quotes_errors_as_they_are_worded():
+    trees = (ast.parse(file.read_text()) for file in ROOT.glob("funcnets/*/*.py"))
+    texts = [
+        str(node.value)
+        for tree in trees
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Constant)
+    ]
+    rows = (ROOT / "docs/faq.md").read_text().partition("## By our error")[2]
+    quoted = set(re.findall(r"^\| (.*?) \|", rows, re.MULTILINE)) - {"the error says"}
+    assert quoted and [words for words in quoted if not any(words in text for text in texts)] == []
+
+
+@pytest.mark.parametrize(
+    "module",
+    [fn, fn.nn, fn.flax, fn.testing, fn.testing.strategies, fn.testing.unrolled],
+    ids=lambda module: module.__name__,
+)
+def test_every_public_name_has_an_example_and_every_method_a_docstring(module):
+    public = [x for name in module.__all__ if callable(x := getattr(module, name))]
+    assert [x for x in public if ">>>" not in (x.__doc__ or "")] == []
+    for cls in filter(inspect.isclass, public):
+        body = ast.parse(inspect.getsource(cls)).body[0].body
+        methods = [
+            x
+            for x in body
+            if isinstance(x, ast.FunctionDef) and not x.name.startswith(("_", "tree_"))
+        ]
+        assert [method.name for method in methods if not ast.get_docstring(method)] == [], cls

@@ -55,15 +55,26 @@ class Bank(eqx.Module, Generic[Entry]):
 
     @staticmethod
     def of(entries: Mapping[str, Entry]) -> "Bank[Entry]":
-        """A bank of entries that exist already."""
+        """A bank of entries that exist already.
+
+        >>> bank = fn.Bank.of({"a": jnp.array(1), "b": jnp.array(2)})
+        >>> bank["b"].item()
+        2
+        """
         return _bank(Groups.of(_check_dict(entries), parts_of(entries), {}))
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The names, in the order in which they were given."""
         return self._directory.names
 
     def id(self, names: str | Sequence[str]) -> Id:
-        """A name, or a list of names, as data to pass into compiled code."""
+        """A name, or a list of names, as data to pass into compiled code.
+
+        >>> bank = fn.Bank.of({"a": jnp.array(1), "b": jnp.array(2)})
+        >>> jax.jit(lambda id: bank[id])(bank.id("b")).item()
+        2
+        """
         return make_id(names, [self._directory])
 
     def __getitem__(self, index: Index) -> Entry:
@@ -73,7 +84,12 @@ class Bank(eqx.Module, Generic[Entry]):
 
     @property
     def at(self) -> "Editor[Bank[Entry]]":
-        """`bank.at[index].set(entry)` is a new bank with that entry replaced by a like one."""
+        """`bank.at[index].set(entry)` is a new bank with that entry replaced by a like one.
+
+        >>> bank = fn.Bank.of({"a": jnp.array(1), "b": jnp.array(2)})
+        >>> bank.at["a"].set(jnp.array(7))["a"].item()
+        7
+        """
         return Editor(self._set)
 
     def __call__(
@@ -108,12 +124,23 @@ class Bank(eqx.Module, Generic[Entry]):
     def update(
         self, index: Index, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
     ) -> tuple[Any, "Bank[Entry]"]:
-        """Calls one entry that returns itself, updated. Returns the output and the new bank."""
+        """Calls one entry that returns itself, updated. Returns the output and the new bank.
+
+        >>> norms = fn.Bank.of(dict.fromkeys("ab", fn.nn.BatchNorm(1, momentum=0.5)))
+        >>> y, norms = norms.update("b", jnp.array([[2.0], [6.0]]))
+        >>> norms["a"].mean.item(), norms["b"].mean.item()
+        (0.0, 2.0)
+        """
         y, entry = update_layer(self[index], key, x, *args, **kwargs)
         return y, self.at[index].set(entry)
 
     def add(self, entries: "Mapping[str, Entry] | Bank[Entry]") -> "Bank[Entry]":
-        """A bank with these entries too. In a padded bank, those that fit are padded."""
+        """A bank with these entries too. In a padded bank, those that fit are padded.
+
+        >>> bank = fn.Bank.of({"a": jnp.array(1), "b": jnp.array(2)})
+        >>> bank.add({"c": jnp.array(3)}).names
+        ('a', 'b', 'c')
+        """
         entries = dict(entries.unpadded() if isinstance(entries, Bank) else _check_dict(entries))
         if taken := [name for name in entries if name in self]:
             raise ValueError(
@@ -123,7 +150,12 @@ class Bank(eqx.Module, Generic[Entry]):
         return _bank(self._stored().add(entries))
 
     def remove(self, *names: str) -> "Bank[Entry]":
-        """A bank without these entries."""
+        """A bank without these entries.
+
+        >>> bank = fn.Bank.of({"a": jnp.array(1), "b": jnp.array(2)})
+        >>> bank.remove("a").names
+        ('b',)
+        """
         for name in names:
             self._directory.place(name)
         return _bank(self._stored().remove(set(names)))
@@ -141,7 +173,11 @@ class Bank(eqx.Module, Generic[Entry]):
         return _bank(self._stored().padded())
 
     def unpadded(self) -> "Bank[Entry]":
-        """Undoes `padded`."""
+        """Undoes `padded`.
+
+        >>> fn.Bank.of({"a": jnp.ones(1), "b": jnp.ones(3)}).padded().unpadded()["a"].shape
+        (1,)
+        """
         return _bank(self._stored().unpadded())
 
     def __len__(self) -> int:
@@ -156,12 +192,15 @@ class Bank(eqx.Module, Generic[Entry]):
         return name in self._directory.places
 
     def keys(self) -> tuple[str, ...]:
+        """The names, as in a dict."""
         return self.names
 
     def values(self) -> Iterator[Entry]:
+        """The entries, in the order of the names."""
         return (self[name] for name in self.names)
 
     def items(self) -> Iterator[tuple[str, Entry]]:
+        """Pairs of a name and its entry."""
         return zip(self.names, self.values(), strict=True)
 
     def _set(self, index: Index, entry: Entry) -> "Bank[Entry]":

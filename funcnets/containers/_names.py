@@ -36,6 +36,7 @@ class Id:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """`()` for one name, and `(n,)` for a list of them."""
         return jnp.shape(self.high)
 
     def __eq__(self, other: object) -> Any:

@@ -94,7 +94,11 @@ class Rolled(Container):
     def activations(
         self, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
     ) -> list[Any]:
-        """Calls the layers, and returns a list of every layer's output."""
+        """Calls the layers, and returns a list of every layer's output.
+
+        >>> [y.item() for y in fn.roll([jnp.square, jnp.square, jnp.negative]).activations(2.0)]
+        [4.0, 16.0, -16.0]
+        """
         visit = lambda x, layer, _, key: step_layer(layer, key, x, *args, **kwargs)[:1] * 2
         try:
             return list(self._walk(visit, x, None, key)[1])
@@ -107,6 +111,10 @@ class Rolled(Container):
         """As `Stack.update`: each layer returns `(x, layer)`.
 
         If some layers have running statistics, only those do, and the rest are called plainly.
+
+        >>> rolled = fn.roll([jnp.square, fn.nn.BatchNorm(1, momentum=0.5)])
+        >>> rolled.update(jnp.array([[1.0], [3.0]]))[1][1].mean.item()
+        2.5
         """
         call = step_layer if has_statistics(self) else update_layer
         visit = lambda x, layer, _, key: call(layer, key, x, *args, **kwargs)
@@ -119,6 +127,11 @@ class Rolled(Container):
 
         `state` is a list, or what `map` returned, and comes back in the same form. A list is
         stacked and unstacked in each call.
+
+        >>> swap = lambda x, held: (held, x)
+        >>> y, state = fn.roll([swap] * 2).thread(jnp.array(9), [jnp.array(1), jnp.array(2)])
+        >>> [x.item() for x in (y, *state)]
+        [2, 9, 1]
         """
 
         def visit(x: PyTree, layer: Any, part: Any, key: Any) -> tuple[PyTree, Any]:
@@ -139,7 +152,11 @@ class Rolled(Container):
         return x, parts if isinstance(state, Rolled) else type(state)(parts)
 
     def map(self, f: Callable[..., Any], *, key: PRNGKeyArray | None = None) -> "Rolled":
-        """`[f(layer) for layer in rolled]`, rolled in the same way."""
+        """`[f(layer) for layer in rolled]`, rolled in the same way.
+
+        >>> [y.item() for y in fn.roll([jnp.square, jnp.negative]).map(lambda f: f(3.0))]
+        [9.0, -3.0]
+        """
         visit = lambda _, layer, __, key: (None, call_layer(f, key, layer))
         return self._walk(visit, None, None, key)[1]
 

@@ -90,6 +90,7 @@ class Wrapped(eqx.Module):
 
     @property
     def module(self) -> Any:
+        """The Flax module. An NNX one holds the current arrays."""
         return self._definition.module(self.variables, unwrap(self.inference))
 
     def __call__(self, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any) -> Any:

@@ -1,8 +1,9 @@
 """The loop engine, the Stack that it reads and returns, and the loops built on it."""
 
-from ._stack import Editor, Stack, collect, from_stored, take_layers  # isort: skip
+from ._stack import Stack, collect, from_stored, take_layers  # isort: skip
 from ._build import initialise, vectorised
 from ._container import apply_layer, call_layer, step_layer, thread_layer, update_layer
+from ._edit import Editor
 from ._engine import Unstackable
 from ._failure import Result
 from ._fixed_point import fixed_point

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import eval_jaxpr
+from jax.core import eval_context, eval_jaxpr
 from jax.extend.core import (
     ClosedJaxpr,
     Jaxpr,
@@ -33,7 +33,7 @@ from ..tree import fingerprint, is_traced
 MAX_COMPILED = 256
 _IMPLIED = ("weak_type", "op")  # an `Op` follows from the parameters beside it
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
-with jax.core.eval_context():
+with eval_context():
     _EAGER = get_opaque_trace_state()
 
 

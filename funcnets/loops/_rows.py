@@ -12,7 +12,6 @@ from jaxtyping import PyTree
 from ..tree import (
     has_frozen,
     marks_of,
-    pick_marks,
     suits_numpy,
     thaw,
     unwrap,
@@ -63,16 +62,5 @@ def select(stack: Stack[Any], rows: Sequence[int]) -> Stack[Any]:
     if list(rows) == list(range(len(stack))):
         return stack
     index = np.array(rows, np.int32)
-
-    def take(x: Any) -> Any:
-        if not eqx.is_array(x):
-            return x
-        return jax.device_put(np.asarray(x)[index]) if suits_numpy(x) else x[index]
-
-    def pick(x: Any) -> Any:
-        if isinstance(x, PerLayer):
-            return store_floats([x.values[i] for i in rows] or x.values[:1])
-        return jax.tree.map(take, x)
-
-    layers = jax.tree.map(pick, pick_marks(stack, index)._checked(), is_leaf=is_slot)
-    return from_stored(layers, len(rows), stack.remat, stack.unroll)
+    take = lambda x: jax.device_put(np.asarray(x)[index]) if suits_numpy(x) else x[index]
+    return stack._pick(index, take)

@@ -35,8 +35,8 @@ def scan(
     - `xs`: any pytree of arrays, Stacks and Statics. It may be None, given `length`.
     - `valid`: how many steps, from the start of `xs`, are real. The rest leave the carry as it is,
       and their `y` is zeros. It may be traced, and under `vmap` differ per example.
-    - `remat`: what the gradient stores. `False`: everything. `True`: one carry per step.
-      `"nested"`: about `2 * sqrt(n)` carries. A `jax.checkpoint` policy: what it says.
+    - `remat`: what the gradient stores. `False`: all but cheap arithmetic. `True`: one carry per
+      step. `"nested"`: about `2 * sqrt(n)` carries. A `jax.checkpoint` policy: what it says.
     - `unroll`: how many steps to put in each iteration of the compiled loop.
 
     >>> total, sums = fn.scan(lambda total, x: (total + x, total + x), 0, jnp.array([1, 2, 3]))

@@ -10,20 +10,16 @@ from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
 from ..tree import (
     check_index,
     converts,
-    has_frozen,
     is_traced,
-    marks_of,
     pick_marks,
     refuse_outside,
     split,
     take,
-    thaw,
-    unwrap,
     watch_outside,
-    with_marks,
 )
-from . import _layers
+from . import _build, _layers
 from ._container import apply_layer, call_layer, step_layer, thread_layer, update_layer
+from ._edit import Editor, with_layer
 from ._layers import PerLayer, Ranks, Stored, reveal
 from ._options import Remat, check_count, check_options
 from ._signature import check_key
@@ -69,7 +65,11 @@ class Stack(Stored, Generic[Layer]):
 
     @staticmethod
     def of(layers: Iterable[Layer], *, remat: Remat = False, unroll: int = 1) -> "Stack[Layer]":
-        """Stacks layers that exist already. They may differ in arrays and Python floats only."""
+        """Stacks layers that exist already. They may differ in arrays and Python floats only.
+
+        >>> fn.Stack.of([jnp.ones(2), jnp.zeros(2)])[1].tolist()
+        [0.0, 0.0]
+        """
         layers = list(layers)
         return from_stored(_layers.merge(layers), len(layers), remat, unroll)
 
@@ -78,8 +78,11 @@ class Stack(Stored, Generic[Layer]):
     ) -> Any:
         """Runs the layers in order. Layer `i` gets `fold_in(key, i)` if it takes a `key`.
 
-        for layer in stack:
-            x = layer(x, *args, **kwargs)
+            for layer in stack:
+                x = layer(x, *args, **kwargs)
+
+        >>> fn.Stack.of([jnp.square] * 3)(2.0).item()
+        256.0
         """
 
         def step(x: PyTree, layer: Any, key: PRNGKeyArray | None = None) -> tuple[PyTree, None]:
@@ -90,7 +93,11 @@ class Stack(Stored, Generic[Layer]):
     def activations(
         self, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
     ) -> PyTree:
-        """Calls the stack, and returns every layer's output, stacked. Statistics stay as is."""
+        """Calls the stack, and returns every layer's output, stacked. Statistics stay as is.
+
+        >>> fn.Stack.of([jnp.square] * 3).activations(2.0).tolist()
+        [4.0, 16.0, 256.0]
+        """
 
         def step(x: PyTree, layer: Any, key: PRNGKeyArray | None = None) -> tuple[PyTree, PyTree]:
             x, _ = step_layer(layer, key, x, *args, **kwargs)
@@ -103,8 +110,13 @@ class Stack(Stored, Generic[Layer]):
     ) -> tuple[Any, "Stack[Layer]"]:
         """Runs layers that return themselves, updated. Returns the output and the new stack.
 
-        for i, layer in enumerate(stack):
-            x, layers[i] = layer(x, *args, **kwargs)
+            for i, layer in enumerate(stack):
+                x, layers[i] = layer(x, *args, **kwargs)
+
+        >>> norms = fn.Stack.of([fn.nn.BatchNorm(1, momentum=0.5)] * 2)
+        >>> y, norms = norms.update(jnp.array([[2.0], [6.0]]))
+        >>> [norm.mean.item() for norm in norms]
+        [2.0, 0.0]
         """
 
         def step(x: PyTree, layer: Any, key: PRNGKeyArray | None = None) -> tuple[PyTree, Any]:
@@ -119,8 +131,13 @@ class Stack(Stored, Generic[Layer]):
 
         `state` is read like `xs` in `fn.scan`, and comes back in the form that it was given.
 
-        for i, layer in enumerate(stack):
-            x, state[i] = layer(x, state[i], *args, **kwargs)
+            for i, layer in enumerate(stack):
+                x, state[i] = layer(x, state[i], *args, **kwargs)
+
+        >>> swap = lambda x, held: (held, x)
+        >>> y, state = fn.Stack.of([swap] * 3).thread(jnp.array(9), jnp.array([1, 2, 3]))
+        >>> y.item(), state.tolist()
+        (3, [9, 1, 2])
         """
 
         def step(x: PyTree, pair: Any, key: PRNGKeyArray | None = None) -> tuple[PyTree, Any]:
@@ -147,7 +164,11 @@ class Stack(Stored, Generic[Layer]):
         return x, jax.tree.map(as_given, state, new, is_leaf=is_module)
 
     def map(self, f: Callable[..., Any], *, key: PRNGKeyArray | None = None) -> PyTree:
-        """`[f(layer) for layer in stack]`, with modules as a Stack and arrays stacked."""
+        """`[f(layer) for layer in stack]`, with modules as a Stack and arrays stacked.
+
+        >>> fn.Stack.of([jnp.ones(2), jnp.zeros(2)]).map(jnp.sum).tolist()
+        [2.0, 0.0]
+        """
 
         def step(_: None, layer: Any, key: PRNGKeyArray | None = None) -> tuple[None, Any]:
             return None, call_layer(f, key, layer)
@@ -162,7 +183,12 @@ class Stack(Stored, Generic[Layer]):
         return self._with(out._layers) if isinstance(out, Stack) else out
 
     def partition(self) -> tuple[list[Array], Callable[[list[Array]], Layer]]:
-        """Arrays to pass to your own `lax.scan`, and a function from one slice to its layer."""
+        """Arrays to pass to your own `lax.scan`, and a function from one slice to its layer.
+
+        >>> arrays, rebuild = fn.Stack.of([{"w": jnp.array(2)}, {"w": jnp.array(3)}]).partition()
+        >>> jax.lax.scan(lambda x, one: (x * rebuild(one)["w"], None), 1, arrays)[0].item()
+        6
+        """
         arrays, skeleton = split(self._revealed())
         return arrays, skeleton.fill
 
@@ -179,20 +205,17 @@ class Stack(Stored, Generic[Layer]):
     def __getitem__(self, index: Any) -> Any:
         """Indexes like a list. A traced index that is out of range gives a layer of NaNs."""
         if isinstance(index, slice):
-
-            def cut(x: Any) -> Any:
-                if isinstance(x, PerLayer):
-                    return _layers.store_floats(x.values[index] or x.values[:1])
-                return jax.tree.map(lambda a: a[index] if eqx.is_array(a) else a, x)
-
-            layers = jax.tree.map(cut, pick_marks(self, index)._checked(), is_leaf=_layers.is_slot)
-            return from_stored(layers, len(range(self._length)[index]), self.remat, self.unroll)
+            return self._pick(index, lambda a: a[index])
         arrays, rebuild = take_layers(self, self._position(index), self._name())
         return rebuild(arrays)
 
     @property
     def at(self) -> "Editor[Stack[Layer]]":
-        """`stack.at[i].set(layer)` is a new stack with layer `i` replaced. `i` may be traced."""
+        """`stack.at[i].set(layer)` is a new stack with layer `i` replaced. `i` may be traced.
+
+        >>> [x.item() for x in fn.Stack.of([jnp.array(1)] * 3).at[-1].set(jnp.array(7))]
+        [1, 1, 7]
+        """
         return Editor(self._set)
 
     def _set(self, index: Any, layer: Layer) -> "Stack[Layer]":
@@ -204,27 +227,19 @@ class Stack(Stored, Generic[Layer]):
         _layers.check_stackable(self[0], layer, ("the stack", "the new layer"))
         if is_traced(index):
             index = refuse_outside(index, self._length, self._name())
-        if has_frozen((self, layer)):
-            return _set_with_marks(self, index, layer)
+        return with_layer(self, index, layer)
 
-        def put(old: Any, new: Any) -> Any:
-            if isinstance(old, Stored):
-                return _layers.zip_leaves(put, [old, new])
-            if eqx.is_array(old):
-                return jnp.asarray(old).at[index].set(new)
-            if type(new := unwrap(new)) is not float:
-                return old
-            floats = list(old.values) if isinstance(old, PerLayer) else [unwrap(old)] * len(self)
-            if not is_traced(index):
-                floats[index] = new
-            elif set(floats) != {new}:
-                raise ValueError(
-                    f"A traced index cannot set the Python float {new} among {floats[:4]}. "
-                    "Use a Python int as the index, or hold that value as an array."
-                )
-            return _layers.store_floats(floats)
+    def _pick(self, index: Any, rows: Callable[[Any], Any]) -> "Stack[Layer]":
+        """The layers at a slice or a known array of indices. `rows` takes them from one array."""
+        picked = np.arange(self._length)[index].tolist()
 
-        return self._with(_layers.zip_leaves(put, [self._layers, layer], _layers.is_slot))
+        def pick(x: Any) -> Any:
+            if isinstance(x, PerLayer):
+                return _layers.store_floats([x.values[i] for i in picked] or x.values[:1])
+            return jax.tree.map(lambda a: rows(a) if eqx.is_array(a) else a, x)
+
+        layers = jax.tree.map(pick, pick_marks(self, index)._checked(), is_leaf=_layers.is_slot)
+        return from_stored(layers, len(picked), self.remat, self.unroll)
 
     def _scan(self, step: Callable[..., Any], x: PyTree, xs: PyTree, key: Any) -> tuple[Any, Any]:
         if key is not None:
@@ -285,38 +300,11 @@ def take_layers(stack: Stack[Any], index: Any, what: str) -> tuple[list[Array], 
     return take(arrays, index, len(stack), what), skeleton.fill
 
 
-def _set_with_marks(stack: Stack[Any], index: Any, layer: Any) -> Stack[Any]:
-    """`stack.at[index].set(layer)`. Marks are static, so a traced index leaves them as they are."""
-    new = thaw(stack)._set(index, thaw(layer))
-    if is_traced(index):
-        return jax.tree.unflatten(jax.tree.structure(stack), jax.tree.leaves(new))
-    marks = list(map(np.array, marks_of(stack)))
-    for flags, own in zip(marks, marks_of(layer), strict=True):
-        flags[index] = own
-    return with_marks(new, marks)
-
-
 def _stack_outputs(*ys: Any) -> Any:
     if isinstance(ys[0], eqx.Module):
         return Stack.of(ys)
     return _layers.stack_arrays(ys) if eqx.is_array_like(ys[0]) else ys[0]
 
 
-Container = TypeVar("Container")
-
-
-class Editor(Generic[Container]):
-    """The object behind `container.at[index].set(value)`."""
-
-    def __init__(self, replace: Callable[[Any, Any], Container], index: Any = None):
-        self._replace, self._index = replace, index
-
-    def __getitem__(self, index: Any) -> "Editor[Container]":
-        return Editor(self._replace, index)
-
-    def set(self, value: Any) -> Container:
-        return self._replace(self._index, value)
-
-
-# Loops read and return stacks, and a stack runs by a loop: these imports close the circle.
-from . import _build, _scan  # noqa: E402
+# Loops read and return stacks, and a stack runs by a loop: this import closes the circle.
+from . import _scan  # noqa: E402

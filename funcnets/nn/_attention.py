@@ -92,6 +92,9 @@ class MultiHeadAttention(eqx.Module):
         """An empty cache for inputs that add up to `(*batch, max_length, features)`.
 
         Its dtype is by default the one that the layer computes in.
+
+        >>> fn.nn.MultiHeadAttention(2, 8, key=jax.random.key(0)).init_cache((5, 10, 8)).key.shape
+        (5, 2, 10, 4)
         """
         *batch, max_length, features = input_shape
         if features != (expected := getattr(self.query, "in_features", features)):

@@ -22,12 +22,13 @@ class KVCache(eqx.Module):
 
     @property
     def max_length(self) -> int:
+        """How many positions it has room for."""
         return self.key.shape[-2]
 
     def append(
         self, key: Float[Array, "*batch new heads dim"], value: Float[Array, "*batch new heads dim"]
     ) -> "KVCache":
-        """Past the end, this raises. If the index is traced, it writes NaN instead."""
+        """With further positions. Past the end, this raises, or for a traced index writes NaN."""
         *batch, new, heads, dim = key.shape
         if (*batch, heads, self.max_length, dim) != self.key.shape:
             raise ValueError(

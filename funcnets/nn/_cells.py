@@ -59,7 +59,7 @@ class Cell(eqx.Module):
     def _build(self, from_input: Any, from_hidden: Any, key: PRNGKeyArray) -> None:
         raise NotImplementedError
 
-    def split(self) -> tuple[Callable[[Array], Array], Callable[[Any, Array], tuple[Any, Array]]]:
+    def _split(self) -> tuple[Callable[[Array], Array], Callable[[Any, Array], tuple[Any, Array]]]:
         """`project` and `recur`, such that `cell(carry, x)` is `recur(carry, project(x))`."""
         raise NotImplementedError
 
@@ -106,7 +106,7 @@ class LSTMCell(Cell):
         pairs = zip(*self._linears(), strict=True)
         return self._combine(carry[0], *(a(x) + b(carry[1]) for a, b in pairs))
 
-    def split(self) -> tuple[Callable[[Array], Array], Callable[[Any, Array], tuple[Any, Array]]]:
+    def _split(self) -> tuple[Callable[[Array], Array], Callable[[Any, Array], tuple[Any, Array]]]:
         project, from_hidden = map(_side_by_side, self._linears())
         return project, lambda c, x: self._combine(
             c[0], *jnp.split(x + from_hidden(c[1]), 4, axis=-1)
@@ -157,7 +157,7 @@ class GRUCell(Cell):
     def __call__(self, carry: Hidden, x: Float[ArrayLike, "*batch in"]) -> tuple[Hidden, Hidden]:
         return self._recur(carry, self.dense_i(x))
 
-    def split(self) -> tuple[Callable[[Array], Array], Callable[[Any, Array], tuple[Any, Array]]]:
+    def _split(self) -> tuple[Callable[[Array], Array], Callable[[Any, Array], tuple[Any, Array]]]:
         return self.dense_i, self._recur
 
     def _recur(self, h: Hidden, projected: Array) -> tuple[Hidden, Hidden]:

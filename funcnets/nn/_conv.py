@@ -25,7 +25,17 @@ Padding = str | int | Sequence[int | tuple[int, int]]
 Pairs = tuple[tuple[int, int], ...]
 
 
-class Conv(eqx.Module):
+class _Convolution(eqx.Module):
+    kernel: Float[Array, "*window in_per_group out"]
+    bias: Float[Array, " out"] | None
+    strides: tuple[int, ...] = eqx.field(static=True)
+    padding: str | Pairs = eqx.field(static=True)
+    kernel_dilation: tuple[int, ...] = eqx.field(static=True)
+    dtype: DType = eqx.field(static=True)
+    precision: jax.lax.PrecisionLike = eqx.field(static=True)
+
+
+class Conv(_Convolution):
     """A convolution over as many axes as `kernel_size` has; an int means one. Channels are last.
 
     `padding` is "SAME", "SAME_LOWER", "VALID", "CIRCULAR", "REFLECT", "CAUSAL" (one axis only), an
@@ -36,15 +46,8 @@ class Conv(eqx.Module):
     ((3, 3, 3, 16), (5, 4, 4, 16))
     """
 
-    kernel: Float[Array, "*window in_per_group out"]
-    bias: Float[Array, " out"] | None
-    strides: tuple[int, ...] = eqx.field(static=True)
-    padding: str | Pairs = eqx.field(static=True)
     input_dilation: tuple[int, ...] = eqx.field(static=True)
-    kernel_dilation: tuple[int, ...] = eqx.field(static=True)
     feature_group_count: int = eqx.field(static=True)
-    dtype: DType = eqx.field(static=True)
-    precision: jax.lax.PrecisionLike = eqx.field(static=True)
 
     def __init__(
         self,
@@ -109,7 +112,7 @@ class Conv(eqx.Module):
         return y.reshape(*batch, *y.shape[1:])
 
 
-class ConvTranspose(eqx.Module):
+class ConvTranspose(_Convolution):
     """A convolution that enlarges its input by `strides`.
 
     `padding` is "SAME", "VALID", "CIRCULAR", or numbers as for `Conv`, which pad the enlarged
@@ -120,14 +123,7 @@ class ConvTranspose(eqx.Module):
     (8, 8, 16)
     """
 
-    kernel: Float[Array, "..."]
-    bias: Float[Array, " out"] | None
-    strides: tuple[int, ...] = eqx.field(static=True)
-    padding: str | Pairs = eqx.field(static=True)
-    kernel_dilation: tuple[int, ...] = eqx.field(static=True)
     transpose_kernel: bool = eqx.field(static=True)
-    dtype: DType = eqx.field(static=True)
-    precision: jax.lax.PrecisionLike = eqx.field(static=True)
 
     def __init__(
         self,

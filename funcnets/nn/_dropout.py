@@ -44,6 +44,7 @@ class Dropout(eqx.Module):
 
     @property
     def is_active(self) -> bool:
+        """Whether a call may drop anything, and so needs a key."""
         return not (self.inference or (isinstance(self.rate, Fixed) and self.rate == 0))
 
     def __call__(

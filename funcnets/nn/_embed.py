@@ -40,6 +40,10 @@ class Embed(eqx.Module):
         return promote(self.dtype, vectors)[0]
 
     def attend(self, query: Float[ArrayLike, "*batch features"]) -> Float[Array, "*batch tokens"]:
-        """The product with every token's vector: the logits of an output layer tied to this one."""
+        """The product with every token's vector: the logits of an output layer tied to this one.
+
+        >>> fn.nn.Embed(100, 8, key=jax.random.key(0)).attend(jnp.ones((3, 8))).shape
+        (3, 100)
+        """
         check_features(self, query, self.embedding.shape[1])
         return jnp.inner(*promote(self.dtype, query, self.embedding))

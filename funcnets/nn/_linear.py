@@ -71,10 +71,12 @@ class Linear(eqx.Module):
 
     @property
     def in_features(self) -> Sizes:
+        """The size of the input's axis, or of each of several."""
         return _sizes(self.kernel.shape[: len(self.axis)])
 
     @property
     def out_features(self) -> Sizes:
+        """The size of the output's axis, or of each of several."""
         return _sizes(self.kernel.shape[len(self.axis) :])
 
     def __call__(self, x: Float[ArrayLike, "..."]) -> Float[Array, "..."]:

@@ -243,10 +243,12 @@ class BatchNorm(_Norm):
 
     @property
     def mean(self) -> Float[Array, " features"]:
+        """The running mean."""
         return self.stats.mean
 
     @property
     def var(self) -> Float[Array, " features"]:
+        """The running variance."""
         return self.stats.var
 
     def __call__(

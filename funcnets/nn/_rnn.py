@@ -77,7 +77,7 @@ class RNN(eqx.Module):
             real = (jax.lax.broadcasted_iota(int, (time, *batch, 1), 0) < n) | outside
             xs = jnp.where(outside, jnp.nan, jnp.where(real, xs, 0))
         if isinstance(self.cell, Cell) and math.prod(batch) < _EFFICIENT_BATCH:
-            project, step = self.cell.split()
+            project, step = self.cell._split()
             xs = project(xs)
 
         def masked(carry: PyTree, inputs: tuple[Array, Array | None]) -> tuple[PyTree, Array]:

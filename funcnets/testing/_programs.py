@@ -28,7 +28,11 @@ _REMATS = {"policy": jax.checkpoint_policies.dots_saveable}
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Program:
-    """`kind` around `body`, or around one small layer. Each kind reads the options that it has."""
+    """`kind` around `body`, or around one small layer. Each kind reads the options that it has.
+
+    >>> Program = fn.testing.strategies.Program
+    >>> Program("vmap", Program("scan", n=3, reverse=True)).check()
+    """
 
     kind: str
     body: "Program | None" = None
@@ -46,6 +50,7 @@ class Program:
         return f"Program({self.kind!r}{options})"
 
     def function(self, ours: bool) -> Function:
+        """The program in funcnets if `ours`, and otherwise in plain Python."""
         body = _layer if self.body is None else self.body.function(ours)
         return functools.partial(KINDS[self.kind], self, ours, body)
 

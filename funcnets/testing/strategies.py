@@ -42,14 +42,28 @@ Make = Callable[[Array], Any]
 
 
 def keys() -> SearchStrategy[Array]:
-    """Random keys."""
+    """Random keys.
+
+    >>> from hypothesis import find
+    >>> from funcnets.testing import strategies
+    >>> key = find(strategies.keys(), lambda _: True)
+    >>> key.shape
+    ()
+    """
     return st.integers(0, 99).map(jax.random.key)
 
 
 def arrays(
     shapes: Sequence[tuple[int, ...]] = ((WIDTH,),), dtypes: Sequence[Any] = (jnp.float32,)
 ) -> SearchStrategy[Array]:
-    """Arrays of one of the shapes and dtypes. They come from a seed, so are seldom all alike."""
+    """Arrays of one of the shapes and dtypes. They come from a seed, so are seldom all alike.
+
+    >>> from hypothesis import find
+    >>> from funcnets.testing import strategies
+    >>> x = find(strategies.arrays([(2, 3)], [jnp.bfloat16]), lambda _: True)
+    >>> x.shape
+    (2, 3)
+    """
     if not all(isinstance(x, Sequence) for x in (dtypes, shapes, *shapes)):
         raise TypeError("Give lists of choices, as in `arrays([(2, 3)], [jnp.bfloat16])`.")
 
@@ -68,7 +82,14 @@ def arrays(
 
 
 def pytrees(leaves: SearchStrategy[Any] | None = None, max_leaves: int = 4) -> SearchStrategy[Any]:
-    """Tuples, lists and dicts, with None among them."""
+    """Tuples, lists and dicts, with None among them.
+
+    >>> from hypothesis import find
+    >>> from funcnets.testing import strategies
+    >>> tree = find(strategies.pytrees(strategies.arrays([(2,)])), lambda _: True)
+    >>> {x.shape for x in jax.tree.leaves(tree)}
+    {(2,)}
+    """
 
     def nodes(children: SearchStrategy[Any]) -> SearchStrategy[Any]:
         lists = st.lists(children | st.none(), min_size=1, max_size=2)
@@ -82,29 +103,64 @@ def pytrees(leaves: SearchStrategy[Any] | None = None, max_leaves: int = 4) -> S
 
 
 def makers() -> SearchStrategy[Make]:
-    """Functions from a key to a layer. Some of the layers need a `key` when they are called."""
+    """Functions from a key to a layer. Some of the layers need a `key` when they are called.
+
+    >>> from hypothesis import find
+    >>> from funcnets.testing import strategies
+    >>> make = find(strategies.makers(), lambda _: True)
+    >>> len(fn.Stack(make, 3, key=jax.random.key(0)))
+    3
+    """
     return st.sampled_from([Gated, Noisy, Attention, mlp])
 
 
 def layers(make: Make | None = None) -> SearchStrategy[Any]:
-    """Layers from `make`, or from any of the `makers`."""
+    """Layers from `make`, or from any of the `makers`.
+
+    >>> from hypothesis import find
+    >>> from funcnets.testing import strategies
+    >>> layer = find(strategies.layers(lambda key: fn.nn.LayerNorm(4)), lambda _: True)
+    >>> layer.scale.shape
+    (4,)
+    """
     return st.builds(lambda make, key: make(key), _or_any(make), keys())
 
 
 def loop_options() -> SearchStrategy[dict[str, Any]]:
-    """The options that change speed and memory, and must change nothing else."""
+    """The options that change speed and memory, and must change nothing else.
+
+    >>> from hypothesis import find
+    >>> from funcnets.testing import strategies
+    >>> options = find(strategies.loop_options(), lambda _: True)
+    >>> options
+    {'remat': False, 'unroll': 1}
+    """
     remats = st.sampled_from([False, True, "nested", jax.checkpoint_policies.dots_saveable])
     return st.fixed_dictionaries({"remat": remats, "unroll": st.sampled_from([1, 2, 3, True])})
 
 
 def stacks(make: Make | None = None, max_length: int = 7) -> SearchStrategy[Stack[Any]]:
-    """Stacks of `layers`, with any `loop_options`."""
+    """Stacks of `layers`, with any `loop_options`.
+
+    >>> from hypothesis import find
+    >>> from funcnets.testing import strategies
+    >>> stack = find(strategies.stacks(lambda key: fn.nn.LayerNorm(4)), lambda _: True)
+    >>> len(stack)
+    1
+    """
     build = lambda make, n, key, options: Stack(make, n, key=key, **options)
     return st.builds(build, _or_any(make), st.integers(1, max_length), keys(), loop_options())
 
 
 def banks(make: Make | None = None, max_size: int = 6) -> SearchStrategy[Bank[Any]]:
-    """Banks of `layers`, with odd names."""
+    """Banks of `layers`, with odd names.
+
+    >>> from hypothesis import find
+    >>> from funcnets.testing import strategies
+    >>> bank = find(strategies.banks(lambda key: fn.nn.LayerNorm(4)), lambda _: True)
+    >>> len(bank)
+    1
+    """
     names = st.lists(st.text("ab.é/", max_size=3), min_size=1, max_size=max_size, unique=True)
     return st.builds(
         lambda make, names, key: Bank(make, names, key=key), _or_any(make), names, keys()
@@ -117,6 +173,12 @@ def programs(*levels: Sequence[str] | None) -> SearchStrategy[Program]:
     Each level, from the outside in, lists its kinds, or is None for any. The default is three.
     The kinds are scan, static, repeat, while_loop, fixed_point, stack, roll, bank, jit, remat,
     vmap, grad and jvp.
+
+    >>> from hypothesis import find
+    >>> from funcnets.testing import strategies
+    >>> program = find(strategies.programs(["grad"], ["scan"]), lambda _: True)
+    >>> program
+    Program('grad', body=Program('scan'))
     """
     if not all(set(kinds or ()) <= set(KINDS) for kinds in levels):
         raise ValueError(f"Each level is a list of some of {list(KINDS)}, but they are {levels}.")

@@ -1,8 +1,4 @@
-"""The plain Python that funcnets must equal. Nothing here runs a funcnets loop.
-
->>> fn.testing.unrolled.scan(lambda x, w: (w * x, x), 1, [2, 3, 4])
-(24, [1, 2, 6])
-"""
+"""The plain Python that funcnets must equal. Nothing here runs a funcnets loop."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,13 +12,29 @@ from jaxtyping import PyTree
 
 from ..loops import Result, Stack
 
+__all__ = [
+    "call",
+    "fold",
+    "repeat",
+    "scan",
+    "stacked",
+    "train",
+    "train_parts",
+    "unstacked",
+    "while_loop",
+]
+
 Body = Callable[..., Any]
 
 
 def scan(
     f: Body, init: PyTree, xs: Sequence[Any], *, key: Any = None, reverse: bool = False
 ) -> tuple[PyTree, list[Any]]:
-    """`xs` is a list with one `x` per step. Returns the carry and a list of outputs."""
+    """`xs` is a list with one `x` per step. Returns the carry and a list of outputs.
+
+    >>> fn.testing.unrolled.scan(lambda x, w: (w * x, x), 1, [2, 3, 4])
+    (24, [1, 2, 6])
+    """
     if isinstance(xs, (tuple, dict)):
         raise TypeError("Here `xs` is a list of the steps' inputs. Write `list(zip(*arrays))`.")
     carry, ys = init, [None] * len(xs)
@@ -32,7 +44,11 @@ def scan(
 
 
 def fold(f: Body, init: PyTree, xs: Sequence[Any], **options: Any) -> PyTree:
-    """As `scan` here, for an `f` that returns the carry alone."""
+    """As `scan` here, for an `f` that returns the carry alone.
+
+    >>> fn.testing.unrolled.fold(lambda x, w: w * x, 1, [2, 3, 4])
+    24
+    """
     return scan(lambda *args, **key: (f(*args, **key), None), init, xs, **options)[0]
 
 
@@ -45,7 +61,11 @@ def repeat(
     key: Any = None,
     reverse: bool = False,
 ) -> PyTree:
-    """What `fn.repeat` equals."""
+    """What `fn.repeat` equals.
+
+    >>> fn.testing.unrolled.repeat(lambda x: 2 * x, 1, 10)
+    1024
+    """
     carry = init
     for step, i in enumerate(reversed(range(n)) if reverse else range(n)):
         carry = f(carry, **_keyword(key, i))
@@ -58,7 +78,11 @@ def repeat(
 def while_loop(
     cond: Body, f: Body, init: PyTree, *, max_steps: int, key: Any = None
 ) -> Result[Any]:
-    """What `fn.while_loop(..., throw=False)` equals."""
+    """What `fn.while_loop(..., throw=False)` equals.
+
+    >>> fn.testing.unrolled.while_loop(lambda x: x < 9, lambda x: 2 * x, 1, max_steps=3)
+    Result(value=8, steps=3, converged=False)
+    """
     carry, steps = init, 0
     while cond(carry) and steps < max_steps:
         carry = f(carry, **_keyword(key, steps))
@@ -67,19 +91,31 @@ def while_loop(
 
 
 def call(layer: Any, x: PyTree, key: Any = None, /, *args: Any, **kwargs: Any) -> Any:
-    """The rule for containers: the key goes only to a layer that takes one."""
+    """The rule for containers: the key goes only to a layer that takes one.
+
+    >>> fn.testing.unrolled.call(abs, -2, jax.random.key(0))
+    2
+    """
     parameters = inspect.signature(layer).parameters.values()
     takes = any(p.name == "key" or p.kind is p.VAR_KEYWORD for p in parameters)
     return layer(x, *args, **kwargs, **({"key": key} if takes and key is not None else {}))
 
 
 def stacked(ys: Sequence[PyTree]) -> PyTree:
-    """A list of outputs, as `fn.scan` returns them."""
+    """A list of outputs, as `fn.scan` returns them.
+
+    >>> fn.testing.unrolled.stacked([{"y": 1}, {"y": 2}])["y"].tolist()
+    [1, 2]
+    """
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *ys)
 
 
 def unstacked(tree: PyTree) -> PyTree:
-    """`tree` with each Stack as the list that it stands for."""
+    """`tree` with each Stack as the list that it stands for.
+
+    >>> fn.testing.unrolled.unstacked(fn.Stack.of([0.5, 0.25]))
+    [0.5, 0.25]
+    """
     is_stack = lambda x: isinstance(x, Stack)
     return jax.tree.map(lambda x: unstacked(list(x)) if is_stack(x) else x, tree, is_leaf=is_stack)
 
@@ -87,7 +123,12 @@ def unstacked(tree: PyTree) -> PyTree:
 def train(
     optimiser: Any, model: PyTree, loss: Body, batches: Iterable[Any], trained: PyTree = None
 ) -> PyTree:
-    """Plain Optax. `trained` is like the model, with False for what the optimiser must not see."""
+    """Plain Optax. `trained` is like the model, with False for what the optimiser must not see.
+
+    >>> loss = lambda w, y: (w - y) ** 2
+    >>> fn.testing.unrolled.train(optax.sgd(0.25), jnp.array(0.0), loss, [(8.0,)] * 2).item()
+    6.0
+    """
     trained = jax.tree.map(lambda _: True, model) if trained is None else trained
     whole = lambda part: jax.tree.map(lambda old, new: old if new is None else new, model, part)
     optimiser = optax.with_extra_args_support(optimiser)
@@ -118,6 +159,12 @@ def train_parts(
     """Each of the parts has its own state, and is stepped if it is among `used(*batch)`.
 
     `clip` bounds the norm of all gradients together, before `optimiser` sees them.
+
+    >>> parts, loss = {"a": 0.0, "b": 0.0}, lambda parts, name: parts[name]
+    >>> train_parts = fn.testing.unrolled.train_parts
+    >>> parts = train_parts(optax.sgd(1.0), parts, loss, [("b",)], lambda name: [name])
+    >>> float(parts["a"]), float(parts["b"])
+    (0.0, -1.0)
     """
     parts = dict(parts)
     states = {name: optimiser.init(part) for name, part in parts.items()}

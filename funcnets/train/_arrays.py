@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import eval_context
 from jaxtyping import Array, Float
 
 from ._mesh import copy
@@ -60,7 +61,7 @@ class Arrays:
                 "trainer that the step returned, or leave `donate` off to keep both."
             )
         if self._packed and self._flat[(packing := self._packed[0]).indices[-1]] is None:
-            with jax.core.eval_context():  # so that no tracer is left here
+            with eval_context():  # so that no tracer is left here
                 parts = jax.device_put(packing.unpack(np.array(self._packed[1]), np))
             for i, x in zip(packing.indices, parts, strict=True):
                 self._flat[i] = x
@@ -79,7 +80,7 @@ class Arrays:
         """The arrays after `call(changed, read, spare, *inputs)`, and its other outputs."""
         changed, read, packing, writes, workspace = access
         packed = self._packed if self._packed and self._packed[0] == packing else None
-        flat = list(self._flat if packed and self._flat else self.peek())
+        flat: list[Any] = list(self._flat if packed and self._flat else self.peek())
         old, spare = [flat[i] for i in changed], []
         if writes == "old" and not self._private.issuperset(changed):
             old = [flat[i] if i in self._private else copy(flat[i]) for i in changed]

@@ -64,9 +64,9 @@ def _pays(move: Move) -> bool:
 
 
 def _temporary(step: Program, scan: JaxprEqn) -> list[Any]:
-    plain = lambda t: jnp.issubdtype(t.dtype, jnp.number) or t.dtype == bool
+    plain = lambda t: not (t.weak_type or jnp.issubdtype(t.dtype, jax.dtypes.extended))
     ys = (v for v in stacked_outputs(scan) if all(v is not out for out in step.jaxpr.outvars))
-    return [v for v in ys if plain(v.aval) and not v.aval.weak_type]
+    return [v for v in ys if plain(v.aval)]
 
 
 def _large_loops(step: Program) -> list[JaxprEqn]:

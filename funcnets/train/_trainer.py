@@ -80,6 +80,7 @@ class Trainer(Saved, Generic[Model]):
 
     @property
     def model(self) -> Model:
+        """The model so far. It stays valid whatever steps follow."""
         return self._state().model
 
     @property
@@ -102,6 +103,11 @@ class Trainer(Saved, Generic[Model]):
 
         Arrays and Python numbers in the batch are traced, and a bank's names become ids. Any
         other value is static: each new one compiles the step again.
+
+        >>> start = fn.Trainer(jnp.array(0.0), optax.sgd(0.25), lambda w, y: (w - y) ** 2)
+        >>> trainer, metrics = start.step(8.0)
+        >>> start.model.item(), trainer.model.item(), metrics["loss"].item()
+        (0.0, 4.0, 64.0)
         """
         read = self._setup.read(batch)
         compiled = self._compiled("step", read)

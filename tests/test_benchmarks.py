@@ -1,0 +1,15 @@
+"""The benchmarks' contenders do the same work. Nothing here is timed."""
+
+import importlib
+
+import jax
+import pytest
+
+pytest.importorskip("haliax")  # it is in the benchmarks' own environment only
+
+
+def test_all_libraries_train_alike():
+    main = importlib.import_module("benchmarks.__main__")
+    with jax.numpy_rank_promotion("allow"):
+        states, _ = main.residual.same_start(depth=2, width=4, size=2)
+    assert list(states) == ["funcnets", "Linen", "NNX", "Equinox", "Haliax", "limit"]
