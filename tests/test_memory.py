@@ -13,6 +13,7 @@ import pytest
 import funcnets as fn
 from funcnets.testing import assert_close, unrolled
 from funcnets.train import _rewrite
+from funcnets.train._entries import COPIES_FOR_ONE_ROW
 
 from .reference import normal, scratch_bytes
 from .test_optimisers import FLAT, OTHERS
@@ -63,13 +64,14 @@ STAYS = "lamb, clipped", "clipped updates", "every second", "flattened", "noise"
 def test_an_update_in_the_backward_loop_equals_the_plain_one(name, moved):
     """All axes are equally long, so that none can be told from the layers' by its size."""
     optimiser, blocks = (FLAT | OTHERS)[name], layers(4, 4)
+    donate = [*MOVES, *STAYS].index(name) % 2 == 0
     loss = lambda fold: lambda model, x: (fold(block, x, model) ** 2).mean()
     batches = [(normal(i, 4, 4),) for i in range(3)]
-    trainer = fn.Trainer(fn.Stack.of(blocks), optimiser, loss(fn.fold), donate=len(name) % 2 == 0)
+    trainer = fn.Trainer(fn.Stack.of(blocks), optimiser, loss(fn.fold), donate=donate)
     for batch in batches:
         trainer, _ = trainer.step(*batch)
     assert_close(trainer.model, unrolled.train(optimiser, blocks, loss(unrolled.fold), batches))
-    assert bool(moved) == (name in MOVES)
+    assert bool(moved) == (name in MOVES) or (donate and COPIES_FOR_ONE_ROW)
 
 
 def test_two_stacks_of_which_one_is_partly_frozen_and_one_is_used_twice(moved):
@@ -89,8 +91,12 @@ def test_two_stacks_of_which_one_is_partly_frozen_and_one_is_used_twice(moved):
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="updates move on CPU only")
 @pytest.mark.parametrize("donate", [False, True])
-@pytest.mark.parametrize("optimiser", [optax.adamw(0.1), optax.lion(0.1)], ids=["adamw", "lion"])
+@pytest.mark.parametrize(
+    "optimiser", [optax.adamw(0.1), optax.lion(0.1), optax.lamb(0.1)], ids=["adamw", "lion", "lamb"]
+)
 def test_a_large_step_never_holds_the_whole_gradient(optimiser, donate):
+    if donate and COPIES_FOR_ONE_ROW:
+        pytest.skip("this XLA cannot update a layer in place")
     stack, x = fn.Stack.of([{"w": jnp.eye(256), "b": jnp.ones(256)}] * 64), normal(0, 2, 256)
     trainer = fn.Trainer(stack, optimiser, lambda s, x: fn.fold(block, x, s).mean(), donate=donate)
     step, arrays = trainer._compiled("step", trainer._setup.read((x,))), trainer._arrays.peek()

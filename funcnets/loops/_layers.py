@@ -217,7 +217,7 @@ def _on_cpu(arrays: Sequence[Any]) -> bool:
 def _stack_on_host(arrays: Sequence[Any]) -> Array:
     stacked = aligned_empty((len(arrays), *arrays[0].shape), jax.typeof(arrays[0]).dtype)
     for i, x in enumerate(arrays):
-        stacked[i] = x
+        stacked[i] = np.asarray(x)
     return jax.device_put(stacked)
 
 

@@ -17,7 +17,7 @@ from ._lookups import Found, Index, Reader, Table
 from ._view import Axis
 
 # There XLA fuses the write of a single row with reads of other arrays, and so copies those whole.
-_COPIES_FOR_ONE_ROW = jax.__version_info__ < (0, 11)
+COPIES_FOR_ONE_ROW = jax.__version_info__ < (0, 11)
 
 
 class Entries:
@@ -45,7 +45,7 @@ class Entries:
             rows = [
                 _inside(found[-1], level).ravel() for at, found in self.found if at[-1] == level
             ]
-            if _COPIES_FOR_ONE_ROW and sum(x.size for x in rows) == 1:
+            if COPIES_FOR_ONE_ROW and sum(x.size for x in rows) == 1:
                 rows.append(jnp.full(1, level.size, jnp.int32))
             if (most := sum(x.size for x in rows)) < level.size:
                 rows = jnp.concatenate(rows) if rows else np.zeros(0, np.int32)

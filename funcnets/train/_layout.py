@@ -12,6 +12,7 @@ from ..loops import Program
 from ..tree import Skeleton, is_traced
 from . import _rewrite
 from ._arrays import Access, Packing, Writes
+from ._entries import COPIES_FOR_ONE_ROW
 from ._rewrite import size_in_bytes
 
 MOST_STEPS, MOST_BYTES = 128, 2**18  # in one call of `fit`, of batches and metrics
@@ -94,8 +95,8 @@ def lay_out(
 
     workspace = ()
     if rewrites:
-        replaces = {k: j for j, (name, k) in enumerate(places) if name == writes}
-        program, workspace = _rewrite.with_workspace(_rewrite.update_in_loops(program, replaces))
+        program = _rewrite.update_in_loops(program, _replaces(program, places, writes))
+        program, workspace = _rewrite.with_workspace(program)
         places += tuple(("spare", k) for k in range(-len(workspace), 0))
 
     packing = None
@@ -119,6 +120,14 @@ def _needed(traced: Traced) -> tuple[Program, tuple[int, ...], tuple[Place, ...]
         *(("data", k) for k in range(len(traced.data_types))),
     ]
     return program, read, tuple(filter(None, itertools.compress(places, taken)))
+
+
+def _replaces(program: Program, places: Sequence[Place], writes: Writes) -> dict[int, int]:
+    """For the outputs that XLA writes quickly row by row, the input that each goes over."""
+    if writes == "old" and COPIES_FOR_ONE_ROW:
+        return {}
+    inputs = {k: j for j, (name, k) in enumerate(places) if name == writes}
+    return {k: j for k, j in inputs.items() if program.in_types[j].dtype.itemsize >= 4}
 
 
 def _packing(changed: Sequence[int], types: Sequence[Any], arrays: list[Array]) -> Packing | None:
