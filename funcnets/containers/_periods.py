@@ -18,9 +18,8 @@ def find_periods(kinds: Sequence[int]) -> list[tuple[int, int]]:
     # A period is rolled in turn, so it costs about one layer per run of equal layers in it.
     runs_before = np.concatenate([[0], np.cumsum(padded[1:] != padded[:-1])])
     cost, best = np.zeros(n + 1), [(1, 1)] * n
-    matching = np.zeros_like(
-        periods
-    )  # per period p: how far from here that kinds[j] == kinds[j + p]
+    # For each period p: how far from here it holds that kinds[j] == kinds[j + p].
+    matching = np.zeros_like(periods)
     for i in reversed(range(n)):
         cost[i] = 1 + cost[i + 1]
         matching = np.where(padded[i + periods] == padded[i], matching + 1, 0)

@@ -127,19 +127,18 @@ def _first_divergence(
     for i, (call, position, other) in enumerate(pairs):
         if (error := _error(call.output, other.output)) <= rtol or error == np.inf:
             continue
+        layer = ".".join(call.path)
         name = f"{_ours(call.path)}, Flax's {_theirs(other.path)}, diverges first, by {error:.2g}"
         if (given := _error(call.input, other.input)) <= rtol or given == np.inf:
-            return ".".join(call.path), f"{name}, though its input agrees"
+            return layer, f"{name}, though its input agrees"
         sooner = min(pairs[i:], key=lambda pair: pair[1])
         if sooner[1] < position and _error(call.input, sooner[2].input) <= rtol:
             cause = (
                 f"Flax gives this input to {_theirs(sooner[2].path)}, our {_ours(sooner[0].path)}"
             )
-            return ".".join(
-                call.path
-            ), f"{name}: {cause}. The two are swapped in the model or the rules"
+            return layer, f"{name}: {cause}. The two are swapped in the model or the rules"
         before = f"after {_ours(pairs[i - 1][0].path)}" if i else "before any layer"
-        return ".".join(call.path), f"{name}: its input differs, so the cause comes {before}"
+        return layer, f"{name}: its input differs, so the cause comes {before}"
     return None, None
 
 
@@ -238,8 +237,7 @@ def _error(ours: Any, theirs: Any) -> float:
     if ours is None or theirs is None or ours.shape != theirs.shape:
         return np.inf
     ours, theirs = (
-        x.astype(np.result_type(np.float32, np.complex64 if np.iscomplexobj(x) else np.float32))
-        for x in (ours, theirs)
+        x.astype(np.complex64 if np.iscomplexobj(x) else np.float32) for x in (ours, theirs)
     )
     finite = np.isfinite(theirs)
     if (np.isfinite(ours) != finite).any():

@@ -83,6 +83,9 @@ class Rules:
     def _find(self, table: Mapping[Parts, Any], parts: Parts) -> Any:
         """The entry with the longest key that `parts` ends with. The empty key is the root's."""
 
+        if not table:
+            return None
+
         def fits(key: Parts) -> bool:
             ends = zip(reversed(key), reversed(parts), strict=False)
             return (

@@ -49,13 +49,7 @@ class Source:
         self._index()
 
     def _index(self) -> None:
-        holder = next((p[: p.index("opt_state")] for p in self.arrays if "opt_state" in p), None)
-        if holder is None:  # an optimiser with no state still has a step
-            is_count = lambda x: not x.shape and np.issubdtype(x.dtype, np.integer)
-            steps = (p[:-1] for p, x in self.arrays.items() if p[-1:] == ("step",) and is_count(x))
-            holder = next(
-                (p for p in steps if p or any(q[0] == "params" for q in self.arrays)), None
-            )
+        holder = self._train_state()
         rest = []
         for path in self.arrays:
             inner = (
@@ -65,23 +59,41 @@ class Source:
                 self.optimiser[spelling(inner)] = path
             elif not is_passing(path):
                 rest.append(path)
-        # A train state holds "params". Beside an NNX optimiser, the model is the one other entry.
-        roots = [p[: p.index("params")] for p in rest if "params" in p[: 1 + len(holder or ())]]
-        tops = {p[:1] for p in rest}
-        root = roots[0] if roots else tops.pop() if holder and len(tops) == 1 else ()
-        if holder and not roots and ("model",) in tops:
-            root = ("model",)
-        while roots and any(p[len(root) : len(root) + 2] == ("params", "params") for p in rest):
-            root += ("params",)
-        start = len(root) + bool(roots)
+        root, in_collections = _model_root(rest, holder)
+        start = len(root) + in_collections
         inside = lambda path: path[: len(root)] == root and len(path) > start
-        collection = lambda path: path[len(root)] if roots and inside(path) else None
+        collection = lambda path: path[len(root)] if in_collections and inside(path) else None
         self.of_model = [p for p in rest if collection(p) not in _PASSING_COLLECTIONS]
         for path in sorted(
             filter(inside, self.of_model), key=lambda p: collection(p) not in _FIRST
         ):
             self.model.append((spelling(path[start:]), path))
         self.start = start
+
+    def _train_state(self) -> Parts | None:
+        """The path of what holds the optimiser's state, if anything does."""
+        for path in self.arrays:
+            if "opt_state" in path:
+                return path[: path.index("opt_state")]
+        # An optimiser with no state still has a step.
+        is_count = lambda x: not x.shape and np.issubdtype(x.dtype, np.integer)
+        steps = (p[:-1] for p, x in self.arrays.items() if p[-1:] == ("step",) and is_count(x))
+        return next((p for p in steps if p or any(q[0] == "params" for q in self.arrays)), None)
+
+
+def _model_root(paths: list[Parts], train_state: Parts | None) -> tuple[Parts, bool]:
+    """Where the model's arrays lie, and whether they are in collections such as "params"."""
+    for path in paths:
+        if "params" in path[: 1 + len(train_state or ())]:
+            root = path[: path.index("params")]
+            while any(p[len(root) : len(root) + 2] == ("params", "params") for p in paths):
+                root += ("params",)
+            return root, True
+    # Beside an NNX optimiser, the model is the one other entry.
+    tops = {path[:1] for path in paths}
+    if train_state and ("model",) in tops:
+        return ("model",), False
+    return tops.pop() if train_state and len(tops) == 1 else (), False
 
 
 def replaced(like: Any, new: Mapping[Parts, Any]) -> PyTree:

@@ -31,6 +31,7 @@ from ._program import (
     is_transformed,
     operation,
     scan_sizes,
+    size_in_bytes,
     trace,
 )
 from ._remat import ARITHMETIC
@@ -85,6 +86,7 @@ __all__ = [
     "scan",
     "scan_sizes",
     "select",
+    "size_in_bytes",
     "stack_arrays",
     "step_layer",
     "store_floats",

@@ -141,9 +141,8 @@ def batch_max(x: Array) -> Array:
 
 def zeros(kind: Any) -> Array:
     """Zeros of an abstract type, its sharding included."""
-    if jnp.issubdtype(
-        kind.dtype, jax.dtypes.prng_key
-    ):  # JAX would give one key, whatever the shape
+    if jnp.issubdtype(kind.dtype, jax.dtypes.prng_key):
+        # JAX's own zeros would be one key, whatever the shape.
         return jnp.zeros(kind.shape, kind.dtype)
     return ad.zeros_like_aval(kind)
 

@@ -8,8 +8,9 @@ what the trace contains.
 import dataclasses
 import functools
 import itertools
+import math
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -164,6 +165,10 @@ def scan_sizes(scan: JaxprEqn) -> tuple[int, int]:
     unsliced = lambda *vs: sum(v.aval.ndim == w.aval.ndim for v, w in zip(*vs, strict=True))
     n_carry = unsliced(scan.outvars, body.outvars)
     return unsliced(scan.invars, body.invars) - n_carry, n_carry
+
+
+def size_in_bytes(types: Iterable[Any]) -> int:
+    return sum(math.prod(t.shape) * t.dtype.itemsize for t in types)
 
 
 def as_array(x: Any) -> Array:

@@ -6,7 +6,6 @@ state's slot is its number's lowest digit that is not zero. So there are 31 slot
 loop of `32 ** d` chunks is replayed `d` times, whatever its cap.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ from jaxtyping import Array
 
 from ..tree import choose
 from ._op import Arrays, Sparse, batch_max, replace, select, zeros
-from ._program import Program, trace
+from ._program import Program, size_in_bytes, trace
 
 _BASE = 32
 _CHUNK_STEPS = 64  # longer chunks replay less, but every call clears a whole chunk
@@ -46,7 +45,7 @@ class Tape:
         # Residuals that no step changes, such as weights, stay off the tape.
         self.varies = self.forward.reached(from_state)[n_state:]
         residual_types = select(self.forward.out_types[n_state:], self.varies)
-        size = sum(math.prod(t.shape) * t.dtype.itemsize for t in residual_types)
+        size = size_in_bytes(residual_types)
         self.chunk = max(1, min(cap, _CHUNK_STEPS, _CHUNK_BYTES // max(size, 1)))
         chunks = -(-cap // self.chunk)
         self.powers = [_BASE**d for d in range(8) if _BASE**d < chunks]

@@ -19,9 +19,8 @@ Hidden = Float[Array, "*batch hidden"]
 
 
 def _orthogonal(key: PRNGKeyArray, shape: Sequence[int], dtype: DType) -> Array:
-    return initializers.orthogonal()(key, tuple(shape), jnp.float32).astype(
-        dtype
-    )  # QR needs 32 bits
+    wide = initializers.orthogonal()(key, tuple(shape), jnp.float32)  # QR needs 32 bits
+    return wide.astype(dtype)
 
 
 class Cell(eqx.Module):

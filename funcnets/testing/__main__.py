@@ -65,9 +65,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 PROPERTIES[row].run(dtype, args.examples, args.shrink)
         except Exception as error:
             failures[row, dtype] = error
-        if (
-            args.examples > 10
-        ):  # each compiled program maps memory, and a process has only so many maps
+        if args.examples > 10:
+            # Each compiled program maps memory, and a process has only so many maps.
             jax.clear_caches()
 
     result = lambda *cell: "FAILED" if cell in failures else "ok" if cell in cells else "-"

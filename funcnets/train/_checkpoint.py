@@ -88,27 +88,31 @@ def resume(path: str | os.PathLike[str], trainer: Any) -> Any:
 
 def carry_over(old: Saved, fresh: Saved) -> Any:
     """`fresh` with all of `old` that has the same name and shape, but for the model."""
-    shapes = lambda t: {
-        n: x.tensor.array.shape[x.depth :] for x in _stored(t._state().model) for n in x.names
-    }
-    before, after = shapes(old), shapes(fresh)
-    reshaped = [f".{name}." for name in before if after.get(name, before[name]) != before[name]]
     without_model = lambda trainer: trainer._with_state(trainer._state()._replace(model=None))
     stored, like = _stored(without_model(old)), without_model(fresh)
     # An entry that has changed its shape is a new one, whose count must not go on from the old.
-    counts = (n for x in stored for n in x.names if reshaped and n.startswith("entries."))
-    entries = {
-        n.removeprefix("entries").rpartition("counts.")[0].replace(".inner.", ".") for n in counts
-    }
-    new = [entry for entry in entries if any(name.startswith(entry) for name in reshaped)]
+    new = _entries_holding(_reshaped(old._state().model, fresh._state().model), stored)
     tensors, whole, _ = contents_for(stored, [] if new else _stored(like), True)
-    tensors = {
-        n: x
-        for n, x in tensors.items()
-        if not any(e in n.replace(".inner.", ".") + "." for e in new)
-    }
+    is_new = lambda name: any(entry in name.replace(".inner.", ".") + "." for entry in new)
+    tensors = {name: x for name, x in tensors.items() if not is_new(name)}
     state = Filler(Contents(tensors, whole, True)).fill(like, ())._state()
     return fresh._with_state(state._replace(model=fresh._state().model))
+
+
+def _reshaped(old: PyTree, new: PyTree) -> list[str]:
+    """The names of the arrays that both models have, in different shapes."""
+    before, after = (
+        {name: x.tensor.array.shape[x.depth :] for x in _stored(model) for name in x.names}
+        for model in (old, new)
+    )
+    return [name for name, shape in before.items() if after.get(name, shape) != shape]
+
+
+def _entries_holding(names: list[str], state: list[Stored]) -> list[str]:
+    """As ".bank.entry.", the entries that hold any of the arrays. Their counts tell them."""
+    counts = (n for x in state for n in x.names if names and n.startswith("entries."))
+    entry = lambda n: n.removeprefix("entries").rpartition("counts.")[0].replace(".inner.", ".")
+    return [e for e in set(map(entry, counts)) if any(f".{name}.".startswith(e) for name in names)]
 
 
 def _note_file(tree: PyTree, path: pathlib.Path) -> None:

@@ -45,9 +45,7 @@ class Node:
     run: Any  # a function of the operands; a Reducer; or for an input, whatever describes it
     operands: tuple[Value, ...] | None  # None for an input
     axes: Axes | None  # None if it belongs to nobody
-    counts: bool = (
-        False  # it follows from step counts and the like, of which each entry has its own
-    )
+    counts: bool = False  # it follows from step counts, of which each entry has its own
     apart: bool = False  # it reads particular layers, and cannot be computed for all at once
 
 

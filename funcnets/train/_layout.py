@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..loops import Program
+from ..loops import Program, size_in_bytes
 from ..tree import Skeleton, is_traced
 from . import _rewrite
 from ._arrays import Access, Packing, Writes
 from ._entries import COPIES_FOR_ONE_ROW
-from ._rewrite import size_in_bytes
 
 MOST_STEPS, MOST_BYTES = 128, 2**18  # in one call of `fit`, of batches and metrics
 FEWEST_PACKED, LARGEST_PACKED = 8, 2**13  # arrays, and bytes in each

@@ -1,7 +1,6 @@
 """Rewrites the large loops of a finished step, so that it touches less memory on a CPU."""
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from ..loops import Program, bind, interpret
+from ..loops import Program, bind, interpret, size_in_bytes
 from ._move import Move, stacked_outputs
 
 # Below this, arrays stay in the processor's cache, and further kernels in a loop cost more.
@@ -52,10 +51,6 @@ def with_workspace(step: Program) -> tuple[Program, tuple[Any, ...]]:
         step = _retrace(step, Move(step.jaxpr, scan, replaces, consumers=False).run)
         types += own
     return step, tuple(types)
-
-
-def size_in_bytes(types: Iterable[Any]) -> int:
-    return sum(math.prod(t.shape) * t.dtype.itemsize for t in types)
 
 
 def _pays(move: Move) -> bool:
