@@ -12,7 +12,7 @@ plugins:
         python:
           options:
             filters: ["!^_", "^__(call|getitem)__$", "!^tree_(un)?flatten$"]
-            extensions: [docs/hooks.py:FenceExamples]
+            extensions: [docs/hooks.py:Docstrings]
             members_order: source
             merge_init_into_class: true
             separate_signature: true

@@ -9,13 +9,17 @@ from mkdocs.structure.files import File
 ROOT = pathlib.Path(__file__).parent.parent
 
 
-class FenceExamples(griffe.Extension):
-    """Markdown would read a docstring's `>>>` as three nested quotations."""
-
+class Docstrings(griffe.Extension):
     def on_instance(self, *, obj, **_):
+        """Markdown would read a docstring's `>>>` as three nested quotations."""
         if obj.docstring:
             example = r"(?m)^>>>.*(\n.+)*"
             obj.docstring.value = re.sub(example, r"```pycon\n\g<0>\n```", obj.docstring.value)
+
+    def on_function_instance(self, *, func, **_):
+        """What has no docstring is left out, but a layer's call is worth its signature."""
+        if func.name == "__call__" and not func.docstring:
+            func.docstring = griffe.Docstring("Applies the layer.", parent=func)
 
 
 def on_files(files, config):

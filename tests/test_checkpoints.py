@@ -183,3 +183,16 @@ def test_every_released_format_opens(stored):
     assert [x.tolist() for x in model["heads"].values()] == [[1, 1], [0.5, 0.5]]
     assert [layer["w"] for layer in momentum["blocks"]] == [3, 2] and trainer.steps == 1
     assert same_bits(trainer, stored_trainer().step("b")[0])
+
+
+def test_a_misfit_gives_advice_that_can_be_followed(tmp_path):
+    trainer = lambda optimiser: fn.Trainer(jnp.ones(2), optimiser, lambda w: w.sum())
+    fit = lambda optimiser: trainer(optimiser).fit(
+        [()] * 2, checkpoint=tmp_path / "run", progress=False
+    )
+    assert len(fit(optax.sgd(0.1)).history["loss"]) == 2
+    assert len(fit(optax.sgd(0.1)).history["loss"]) == 0
+    with pytest.raises(ValueError, match="does not fit this trainer"):
+        fit(optax.adam(0.1))
+    with pytest.raises(ValueError, match="some name must match"):
+        fn.load(tmp_path / "run", {"other": jnp.ones(2)}, partial=True)

@@ -186,7 +186,7 @@ MISTAKES = {
     "layer shapes": (
         lambda: fn.Stack.of([linear(), linear(), linear(out=5)]),
         ValueError,
-        ["layer.kernel", "(4, 4) in layer 0", "(4, 5) in layer 2", "its own stack"],
+        ["layer.kernel", "(4, 4) in layer 0", "(4, 5) in layer 2", "fn.roll"],
     ),
     "layer settings": (
         lambda: fn.Stack.of([fn.nn.LayerNorm(4), fn.nn.LayerNorm(4, epsilon=0.5)]),

@@ -135,3 +135,14 @@ def test_steps_without_gradients_store_nothing():
 def test_code_does_not_grow_with_length():
     size = lambda n: code_size(jax.grad(lambda x: fn.repeat(jnp.sin, x, n)), jnp.ones(()))
     assert size(1_000_000) == size(10)
+
+
+def test_a_body_with_a_scratch_reference_runs_but_has_no_derivative():
+    def square(x):
+        scratch = jax.new_ref(jnp.zeros_like(x))
+        scratch[...] = x
+        return scratch[...] * x
+
+    assert fn.repeat(square, jnp.float32(2), 2) == 16
+    with pytest.raises(NotImplementedError, match="new_ref"):
+        jax.grad(lambda x: fn.repeat(square, x, 2))(jnp.float32(2))

@@ -14,6 +14,7 @@ import funcnets as fn
 from funcnets.testing import assert_close, unrolled
 from funcnets.train import _rewrite
 from funcnets.train._entries import COPIES_FOR_ONE_ROW
+from funcnets.tree import aligned_empty
 
 from .reference import normal, scratch_bytes
 from .test_optimisers import FLAT, OTHERS
@@ -187,3 +188,31 @@ def test_a_trainer_that_has_stepped_can_be_closed_over():
     start = fn.Trainer([jnp.zeros(3)] * 9, optax.sgd(1.0), lambda m: -sum(m).sum()).step()[0]
     assert jax.jit(lambda: start.step()[0].model[0])().tolist() == [2] * 3
     assert start.model[0].tolist() == [1] * 3
+
+
+def test_branches_of_a_run_share_one_workspace(moved):
+    loss = lambda w, x: fn.repeat(lambda x: jnp.tanh(x @ w), x, 5).sum()
+    start = fn.Trainer(jnp.eye(3), optax.sgd(0.1), loss)
+    branches = [start.step(jnp.ones((2, 3)))[0] for _ in range(3)]
+    assert_close(branches[0].model, branches[2].model, 0)
+    assert [bool(branch._arrays._workspace) for branch in branches] == [False, False, True]
+
+
+@pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy])
+def test_a_copy_outlives_a_donating_trainer(copied):
+    model = fn.nn.Linear(1, 1, key=jax.random.key(0))
+    trainer = fn.Trainer(model, optax.sgd(1.0), lambda m: -m.bias.sum(), donate=True).step()[0]
+    best = copied(trainer)
+    assert (trainer.step()[0].model.bias, best.model.bias, best.step()[0].model.bias) == (2, 1, 2)
+
+
+def test_a_batch_may_be_refilled_as_soon_as_step_returns():
+    loss = lambda w, x: -w * fn.repeat(jnp.sin, w * jnp.ones(99), 9999).max().clip(1, 1) * x[-1]
+    trainer, batch = (
+        fn.Trainer(jnp.zeros(()), optax.sgd(1.0), loss),
+        aligned_empty((1024,), np.dtype("f4")),
+    )
+    for i in range(1, 6):
+        batch[:] = i
+        trainer, _ = trainer.step(batch)
+    assert trainer.model == 15

@@ -270,3 +270,31 @@ def test_frozen_statistics_stay_and_a_dropout_rate_is_never_trained():
     end = trainer.step(1 + normal(0, 8, 2))[0].model
     assert same_bits(end[0], stack[0]) and same_bits(end[1][1], stack[1][1])
     assert (end[1][0].var != 1).all() and (end[1][0].scale != 1).all()
+
+
+def average_weights():
+    halfway = lambda u, mean, p: (u, optax.incremental_update(optax.apply_updates(p, u), mean, 0.5))
+    return optax.GradientTransformation(lambda p: p, halfway)
+
+
+@pytest.mark.parametrize("how", ["trainer", "by hand", "as a list", "in a bank"])
+def test_the_state_of_frozen_layers_rests(how):
+    """Each free weight goes 1, 0, -1, so its average goes 1, 0.5, -0.25."""
+    stack = fn.freeze(fn.Stack.of([{"w": jnp.ones(())}] * 4), lambda s: s[:2])
+    total, average = lambda s: sum(layer["w"] for layer in s), average_weights()
+    if how == "as a list":
+        average = optax.masked(average, [True, True, True, False])
+    optimiser = optax.chain(optax.sgd(1.0), average)
+    if how == "by hand":
+        optimiser = fn.per_layer(optimiser)
+        state = optimiser.init(stack)
+        for _ in range(2):
+            updates, state = optimiser.update(jax.tree.map(jnp.ones_like, stack), state, stack)
+            stack = eqx.apply_updates(stack, updates)
+    elif how == "in a bank":
+        bank = fn.Bank.of(dict.fromkeys("abc", stack))
+        trainer = fn.Trainer(bank, optimiser, lambda bank, id: total(bank[id]))
+        state = trainer.step("b")[0].step("b")[0].opt_state[-1]["b"]
+    else:
+        state = fn.Trainer(stack, optimiser, total).step()[0].step()[0].opt_state
+    assert np.hstack(jax.tree.leaves(state)).tolist()[:3] == [1, 1, -0.25]

@@ -15,6 +15,7 @@ from . import _layers, _xs
 from ._program import as_array, compile_once, trace
 from ._signature import check_key, key_first
 from ._static import Static
+from ._steps import NEEDS_PYTHON_VALUE
 from ._threefry import run_with_fused_bits
 
 _SMALL = 2**20
@@ -39,7 +40,14 @@ def layers(make: Callable[..., Any], n: int, xs: PyTree, key: Any) -> PyTree:
         slices = ([array[i] for array in inputs.arrays] for i in range(n))
         return _layers.merge([make(keys[i], inputs.at(i, x)) for i, x in enumerate(slices)])
     make_from_slices = lambda key, *x: make(key, inputs.at(0, x))
-    return vectorised(make_from_slices, lambda: [jax.random.split(key, n), *inputs.arrays])
+    try:
+        return vectorised(make_from_slices, lambda: [jax.random.split(key, n), *inputs.arrays])
+    except NEEDS_PYTHON_VALUE as error:
+        error.add_note(
+            "An array in `xs` reaches `make` traced. For Python values, pass `xs` as a list. If "
+            "they are sizes or other settings that differ, use `fn.roll(layers)`."
+        )
+        raise
 
 
 def _is_layer(make: Any) -> bool:

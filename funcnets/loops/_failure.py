@@ -18,7 +18,10 @@ Value = TypeVar("Value")
 
 
 class Result(NamedTuple, Generic[Value]):
-    """What a loop that stops on its own returns. Under `vmap`, each field is per example.
+    """What a loop that stops on its own returns.
+
+    It has the last `value`, the number of `steps` taken, and whether it `converged` before its cap.
+    Under `vmap`, each is per example.
 
     >>> result = fn.while_loop(lambda x: x < 100, lambda x: 2 * x, 1, max_steps=5, throw=False)
     >>> result.value.item(), result.steps.item(), result.converged.item()

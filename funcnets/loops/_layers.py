@@ -158,8 +158,8 @@ def check_stackable(first: PyTree, other: PyTree, names: tuple[str, str]) -> Non
         return
     fix = (
         "Layers of one stack may differ only in the values of their arrays and Python floats. "
-        "Make them alike, give each kind its own stack, or pass the setting that varies to "
-        "`fn.fold` as a `fn.Static`."
+        "Make them alike, use `fn.roll(layers)`, or pass the setting that varies to `fn.fold` as "
+        "a `fn.Static`."
     )
     if found.path[-1:] == (jax.tree_util.GetAttrKey("marker"),):
         fix = (

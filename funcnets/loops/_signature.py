@@ -24,13 +24,18 @@ def check_key(key: Any, owner: str) -> None:
     )
 
 
-def key_argument(f: Any, key: PRNGKeyArray | None, positional: int) -> dict[str, PRNGKeyArray]:
+def key_argument(
+    f: Any,
+    key: PRNGKeyArray | None,
+    positional: int,
+    caller: str = "the loop or container that calls it",
+) -> dict[str, PRNGKeyArray]:
     """What to add to a call with this many arguments: the key, if there is one and `f` takes it."""
     takes, needs = _key_use(f, positional)
     if key is None and needs:
         raise TypeError(
             f"{_name(f)} needs a random key, but got none. "
-            "Pass `key=jax.random.key(0)` to the loop or container that calls it."
+            f"Pass `key=jax.random.key(0)` to {caller}."
         )
     return {"key": key} if takes and key is not None else {}
 

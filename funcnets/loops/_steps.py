@@ -10,12 +10,13 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.extend.core import mapped_aval
+from jax.extend.core import jaxprs_in_params, mapped_aval
 from jaxtyping import Array, Int, PyTree
 
 from ..tree import ArrayType, Skeleton, split
 from . import _carry
 from ._carry import CarryType, split_carry
+from ._op import Op
 from ._options import MAX_DISTINCT_STEPS, MAX_NESTING, too_many_steps
 from ._program import Program, trace
 from ._xs import Inputs
@@ -23,7 +24,7 @@ from ._xs import Inputs
 # (carry, x, position) -> (carry, y)
 Body = Callable[[PyTree, PyTree, Int[Array, ""]], tuple[PyTree, PyTree]]
 
-_NEEDS_PYTHON_VALUE = (
+NEEDS_PYTHON_VALUE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerIntegerConversionError,
     jax.errors.TracerArrayConversionError,
@@ -75,19 +76,46 @@ def trace_step(body: Body, inputs: Inputs, position: int, before: CarryType) -> 
         program, consts, rest = trace(
             flat, list(before.types), x_types, jax.ShapeDtypeStruct((), jnp.int32)
         )
-    except _NEEDS_PYTHON_VALUE as error:
+    except NEEDS_PYTHON_VALUE as error:
         error.add_note(
             "A funcnets loop traces its body, so arrays, and numbers that change from step to "
             "step, have no Python value there. To branch on a per-step value or use it as a "
-            "size, pass it in `xs` as `fn.Static(values)`."
+            "size, pass it in `xs` as `fn.Static(values)`. To look a value up in a NumPy table, "
+            "index `jnp.asarray(table)`."
         )
         raise
     finally:
         _nesting.reset(outer)
+    if _makes_ref(program.jaxpr):
+        program = _without_derivative(program)
     step = Step(program, consts, before, *rest)
     if inputs.floats:
         _check_floats_stay_floats(step, inputs)
     return step
+
+
+def _makes_ref(jaxpr: Any) -> bool:
+    """Other than under a derivative rule of the user's own, or in a kernel."""
+    calls = (eqn for eqn in jaxpr.eqns if eqn.primitive.name in ("jit", "cond", "scan", "remat2"))
+    inner = (sub for eqn in calls for sub in jaxprs_in_params(eqn.params))
+    return any(eqn.primitive.name == "new_ref" for eqn in jaxpr.eqns) or any(map(_makes_ref, inner))
+
+
+def _without_derivative(body: Program) -> Program:
+    """Inside a loop, JAX's gradient misses what is written to a reference made there."""
+
+    def refuse(*_: Any) -> Any:
+        raise NotImplementedError(
+            "A loop whose body calls `jax.new_ref` cannot be differentiated: JAX may give zeros. "
+            "Use an array and `.at[...].set`, or give that function a `jax.custom_vjp`."
+        )
+
+    def guard(x: Array) -> Array:
+        if not eqx.is_inexact_array(x):
+            return x
+        return Op(lambda x: [x], [jax.typeof(x)], None, "no derivative", jvp=refuse)(x)[0]
+
+    return trace(lambda *args: (body(*map(guard, args)), None), *body.in_types)[0]
 
 
 def _check_floats_stay_floats(step: Step, inputs: Inputs) -> None:

@@ -86,7 +86,9 @@ def check_features(layer: Any, x: ArrayLike, expected: int) -> None:
     shape = jnp.shape(x)
     if shape[-1:] != (expected,):
         fix = f"Build the layer for {shape[-1]} features." if shape else "Add a feature axis."
-        if len(shape) > 2 and expected in shape[:2]:
+        if shape and expected == 1:
+            fix += " If it has no feature axis, add one: `x[..., None]`."
+        elif len(shape) > 2 and expected in shape[:2]:
             axis = int(shape[1] == expected)
             fix += f" If its channels come first, move them: `jnp.moveaxis(x, {axis}, -1)`."
         raise ValueError(

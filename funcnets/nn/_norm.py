@@ -151,6 +151,7 @@ class GroupNorm(_Norm):
     """Normalises each group of channels, over `reduction_axes`.
 
     By default those are all axes but the first, which is the batch. They must include the last.
+    To give `group_size`, pass `num_groups=None`.
 
     >>> fn.nn.GroupNorm(4, 2)(jnp.array([[1.0, 3.0, 10.0, 30.0]])).round(3).tolist()
     [[-1.0, 1.0, -1.0, 1.0]]

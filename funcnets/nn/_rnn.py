@@ -16,11 +16,12 @@ _EFFICIENT_BATCH = 32
 
 
 class RNN(eqx.Module):
-    """Runs a cell over inputs of shape `(*batch, time, features)`, and returns its outputs.
+    """`RNN(cell)` runs it over inputs of shape `(*batch, time, features)`, and gives its outputs.
 
     With `return_carry=True` it returns `(carry, outputs)`. With `reverse=True` it reads each
     sequence from its end, and outputs come in the order read, unless `keep_order=True`. A cell is
-    any module with `cell(carry, x) -> (carry, y)` and `initialize_carry(input_shape)`.
+    any module with `cell(carry, x) -> (carry, y)` and `initialize_carry(input_shape)`. `remat`
+    and `unroll` are as in `fn.scan`.
 
     >>> rnn = fn.nn.RNN(fn.nn.GRUCell(3, 5, key=jax.random.key(0)))
     >>> y = rnn(jnp.ones((2, 4, 3)), seq_lengths=jnp.array([4, 2]))
@@ -103,8 +104,9 @@ def _concatenate(forward: Array, backward: Array) -> Array:
 
 
 class Bidirectional(eqx.Module):
-    """Runs one RNN forwards and one backwards, and merges their outputs at each position.
+    """`Bidirectional(forward_rnn, backward_rnn)` runs one forwards and the other backwards.
 
+    `merge_fn(forward, backward)` joins their outputs at each position, by default side by side.
     `initial_carry`, and the carry that `return_carry=True` gives, are pairs.
 
     >>> rnn = lambda seed: fn.nn.RNN(fn.nn.LSTMCell(3, 5, key=jax.random.key(seed)))

@@ -1,6 +1,10 @@
 """Checks layers, and devices, against unrolled execution. It needs Hypothesis."""
 
-from . import strategies, unrolled
+try:
+    from . import strategies, unrolled
+except ModuleNotFoundError as error:
+    error.add_note("`funcnets.testing` needs Hypothesis: `pip install hypothesis`.")
+    raise
 from ._assertions import assert_close, compilations, tolerance
 from ._check import check_layer
 

@@ -1,6 +1,7 @@
 """A trainer's arrays, and which of them a step may overwrite."""
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -42,6 +43,20 @@ class Access(NamedTuple):
     workspace: tuple[Any, ...]  # the types of arrays that it only needs room for
 
 
+class _Workspace(list[Array]):
+    """Lives as long as the trainer that it made last, unless any step of its types takes it."""
+
+
+_workspaces: "weakref.WeakValueDictionary[Any, _Workspace]" = weakref.WeakValueDictionary()
+
+
+def _take_workspace(types: tuple[Any, ...]) -> list[Array]:
+    if not (held := _workspaces.pop(types, None)):
+        return [jnp.zeros(t.shape, t.dtype) for t in types]
+    arrays, held[:] = list(held), []
+    return arrays
+
+
 class Arrays:
     __slots__ = ("_flat", "_heir", "_packed", "_private", "_spare", "_workspace")
 
@@ -50,7 +65,7 @@ class Arrays:
         self._packed: tuple[Packing, Array] | None = None
         self._private = _NONE  # those that nobody else has seen
         self._spare: dict[int, Array] = {}
-        self._workspace: list[Array] = []
+        self._workspace: _Workspace | None = None
         self._heir: dict[int, Array] | None = None  # the next trainer's spare arrays
 
     def peek(self) -> list[Array]:
@@ -87,10 +102,7 @@ class Arrays:
         elif writes == "spare":
             spare = [self._spare.pop(i) if i in self._spare else copy(flat[i]) for i in changed]
         if workspace:
-            room, self._workspace = self._workspace, []
-            if tuple(map(jax.typeof, room)) != workspace:
-                room = [jnp.zeros(t.shape, t.dtype) for t in workspace]
-            spare += room
+            spare += _take_workspace(workspace)
         if packed:
             old.append(packed[1])
         elif packing:
@@ -98,7 +110,8 @@ class Arrays:
         new, *others = call(old, [flat[i] for i in read], spare, *inputs)
 
         after = Arrays(flat)
-        after._workspace = new[len(new) - len(workspace) :]
+        if workspace:
+            after._workspace = _workspaces[workspace] = _Workspace(new[-len(workspace) :])
         for i, x in zip(changed, new, strict=False):
             flat[i] = x
         if writes == "old":

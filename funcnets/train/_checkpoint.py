@@ -51,15 +51,20 @@ def load(path: str | os.PathLike[str], like: Tree, *, partial: bool = False) -> 
     ...     [x.item() for x in fn.load(f"{folder}/heads", like, partial=True).values()]
     [0.0, 1.0]
     """
-    path = _path(path, "fn.load(path, like)")
+    fix = "Build `like` as what was saved, or to load what they share, pass `partial=True`."
+    if partial:
+        fix = "Even with `partial`, some name must match, and with it the shape and the dtype."
+    return _load(_path(path, "fn.load(path, like)"), like, partial, f"`like`. {fix}")
+
+
+def _load(path: pathlib.Path, like: Tree, partial: bool, misfit: str) -> Tree:
     in_trainer = lambda is_trainer: ("model",) if is_trainer and not isinstance(like, Saved) else ()
     wanted = lambda is_trainer: _stored(like, in_trainer(is_trainer))
     with _format(path).read(path, wanted) as contents:
         filler = Filler(contents)
         tree = filler.fill(like, root := in_trainer(contents.is_trainer))
         if problems := filler.problems(root, partial):
-            fix = "Build `like` as what was saved, or to load what they share, pass `partial=True`."
-            raise ValueError(f"{path} does not fit `like`. {fix}{listed(problems)}")
+            raise ValueError(f"{path} does not fit {misfit}{listed(problems)}")
     _note_file(tree, path)
     return tree
 
@@ -77,7 +82,8 @@ def resume(path: str | os.PathLike[str], trainer: Any) -> Any:
             raise ValueError(f"{path} is not a trainer's checkpoint. Use another path, to keep it.")
         steps = int(contents.tensors["steps"].array)
     if steps > trainer.steps:
-        return load(path, trainer)
+        fix = "Resume with the model, optimiser and key that it was saved with, or use a new path."
+        return _load(path, trainer, False, f"this trainer. {fix}")
     if steps and path not in trainer._files():
         raise FileExistsError(
             f"{path} holds step {steps} of a run that this trainer, at step {trainer.steps}, was "

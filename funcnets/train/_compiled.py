@@ -62,9 +62,11 @@ class Setup:
 
     def read(self, arguments: tuple[Any, ...]) -> Batch:
         batch = self.batches.read(arguments)
+        # A loader may fill the same array again while the step reads it.
+        data = [x.copy() if isinstance(x, np.ndarray) else x for x in batch.data]
         if self.mesh is None:
-            return batch
-        return batch.with_data([_mesh.place_batch(x, self.mesh) for x in batch.data])
+            return Batch(data, batch.parts, batch.kind)
+        return batch.with_data([_mesh.place_batch(x, self.mesh) for x in data])
 
     def compiled(self, mode: Mode, state: Arrays, types: int, batch: Batch) -> Compiled:
         signature, lasting = (mode, types, batch.kind), not is_transformed()

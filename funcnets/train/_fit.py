@@ -149,8 +149,6 @@ class _Run:
         if self.compiled.capacity > 1:
             for buffer, x in zip(self.data, batch.data, strict=True):
                 buffer[self.waiting] = x
-        else:  # a loader may fill the same array again while the step reads it
-            self.data = [x.copy() if isinstance(x, np.ndarray) else x for x in self.data]
         self.waiting += 1
         if self.waiting >= min(self.most, self.compiled.capacity):
             self._start()

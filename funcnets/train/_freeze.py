@@ -1,8 +1,9 @@
 """Choosing parts of a model: to freeze them, or to give them their own learning rates."""
 
+import collections
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
@@ -14,6 +15,7 @@ from jaxtyping import PyTree
 from ..tree import (
     Constant,
     Statistics,
+    choose,
     frozen_layers,
     is_frozen,
     map_marks,
@@ -22,7 +24,7 @@ from ..tree import (
     thaw,
     with_frozen_layers,
 )
-from ._levels import Path, by_path, survey
+from ._levels import LAYERS, Path, by_path, survey
 
 Model = TypeVar("Model")
 _EXPECTED = "Expected whole parts of the given model, as from `lambda m: m.blocks[:6]`"
@@ -159,3 +161,37 @@ class Parts(NamedTuple):
         return {
             p: ~frozen_layers(x, tuple(level.size for level in levels[p])) for p, x in some.items()
         }
+
+
+def keep_frozen_state(
+    new: PyTree, old: Mapping[Path, Any], parameters: PyTree, unfrozen: Mapping[Path, Any]
+) -> PyTree:
+    """The optimiser's `new` state, with what it holds for frozen layers as it was."""
+    by_last_key = collections.defaultdict(list)
+    for path in sorted(by_path(parameters), key=len, reverse=True):
+        by_last_key[path[-1:]].append(path)
+
+    def leaf(path: Path, x: Any) -> Any:
+        if not eqx.is_array(x) or jnp.shape(old.get(path, ())) != x.shape:
+            return x
+        for own in by_last_key[path[-1:]] + by_last_key[LAYERS]:
+            if (layers := _layers_in(path, own)) is not None:
+                return choose(unfrozen[own][layers], x, old[path]) if own in unfrozen else x
+        return x
+
+    return jax.tree.map_with_path(leaf, new) if unfrozen else new
+
+
+def _layers_in(state: Path, parameter: Path) -> tuple[Any, ...] | None:
+    """Which layers of a parameter a leaf of the state is for. None if it is not for that one."""
+    if len(state) < len(parameter):
+        return None
+    layers = []
+    for ours, theirs in zip(parameter, state[len(state) - len(parameter) :], strict=True):
+        if (ours,) == LAYERS and isinstance(theirs, jax.tree_util.SequenceKey):
+            layers.append(theirs.idx)  # the state has this stack as a list
+        elif ours != theirs:
+            return None
+        elif (ours,) == LAYERS:
+            layers.append(slice(None))
+    return tuple(layers)

@@ -18,7 +18,7 @@ class History:
         calls = self.calls[: self.length]
         names = dict.fromkeys(name for _, metrics in calls for name in metrics)
         column = lambda name: [m[name] if name in m else np.full(n, np.nan) for n, m in calls]
-        return {name: np.concatenate(column(name)) for name in names}
+        return {name: np.concatenate(column(name)) for name in names} or {"loss": np.zeros(0)}
 
 
 def scalars(metrics: dict[str, Any], ndim: int) -> dict[str, np.ndarray]:

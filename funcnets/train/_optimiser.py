@@ -13,7 +13,7 @@ from jaxtyping import Array, PyTree
 
 from ..loops import stack_arrays
 from ..tree import Frozen, choose, is_frozen
-from ._freeze import Parts, factors
+from ._freeze import Parts, factors, keep_frozen_state
 from ._levels import Level, Path, by_path, survey
 from ._vectorise import Counts, Partly, over_layers
 from ._view import Axis, Layers, View, as_shown, axis_by_size, is_layers, restack, unstack
@@ -61,7 +61,8 @@ def per_layer(
         if "grad" in extra:
             extra["grad"] = Parts.of(extra["grad"]).parameters
         parameters = None if params is None else parts.parameters
-        updates, state = step(optimiser, own.parameters, state, parameters, extra, present)
+        updates, new = step(optimiser, own.parameters, state, parameters, extra, present)
+        state = keep_frozen_state(new, by_path(state), parts.parameters, present)
         updates = scaled(updates, rates and factors(parts.plain, rates))
         # Adding -0.0 changes no bit, not even of -0.0.
         rest = lambda x: jnp.full_like(x, -0.0) if eqx.is_inexact_array(x) else x

@@ -24,7 +24,7 @@ from ..tree import (
 )
 from . import _optimiser
 from ._entries import Entries
-from ._freeze import Parts, factors
+from ._freeze import Parts, factors, keep_frozen_state
 from ._levels import Path, by_path, survey
 from ._state import Memory, State
 
@@ -87,6 +87,8 @@ def update(
     memory = Memory(state, entries)
     arguments = gradients, memory.take(), objective.parameters, extra, present
     updates, opt_state = _optimiser.step(method.optimiser, *arguments, memory.axis, memory.owners)
+    partly = {path: present[path] for path in unfrozen if path in present}
+    opt_state = keep_frozen_state(opt_state, memory.before, objective.parameters, partly)
     updates = {path: updates[path] for path in objective.taken}
     if method.rates:
         rates = factors(parts.plain, method.rates).items()
@@ -176,7 +178,7 @@ def _unless(chosen: Any, new: Any, old: Any) -> Any:
 
 def _call(method: Method, state: State, model: PyTree, batch: Any) -> Loss:
     key = None if state.key is None else jax.random.fold_in(state.key, state.steps)
-    keyword = key_argument(method.loss, key, 1 + len(batch))
+    keyword = key_argument(method.loss, key, 1 + len(batch), "`fn.Trainer`")
     if key is not None and not keyword:
         raise TypeError(
             "The Trainer has a key, but its loss has no `key` parameter for it. Write "

@@ -168,6 +168,13 @@ class Trainer(Saved, Generic[Model]):
         fresh = self._with_state(_start(setup.method, model, self._state().key, setup.mesh))
         return carry_over(self, fresh)
 
+    def __copy__(self, *_: Any) -> "Trainer[Model]":
+        copy = self._shared()
+        copy._history = self._history
+        return copy
+
+    __deepcopy__ = __copy__  # nothing in it can be changed
+
     def _state(self) -> State:
         return self._setup.state.fill(self._arrays.share())
 
