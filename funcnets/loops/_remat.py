@@ -5,15 +5,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Literal
 
 from ._options import Remat
 from ._program import Program
 
 # Operations on each number by itself that cost less than writing the result to memory and back.
-ARITHMETIC = frozenset(
-    """abs add add_any convert_element_type copy div erf erfc exp integer_pow logistic max min mul
-    neg one_minus_square rsqrt select_n sign sqrt square stop_gradient sub tanh""".split()  # noqa: SIM905
-)
+_CURVED = {"erf", "erfc", "exp", "integer_pow", "logistic", "rsqrt", "sqrt", "square", "tanh"}
+ARITHMETIC = _CURVED | {"abs", "add", "add_any", "div", "max", "min", "mul", "neg", "sign", "sub"}
+ARITHMETIC |= {"convert_element_type", "copy", "one_minus_square", "select_n", "stop_gradient"}
 _CHEAP = ARITHMETIC | {"broadcast_in_dim", "iota", "reshape", "slice", "split", "squeeze"}
 
 
@@ -36,7 +36,15 @@ def by_default(step: Program) -> Remat:
         loops = eqn.primitive.name in ("scan", "while") or eqn.params.get("source") is not None
         if loops or eqn.effects or _has_complex(v.aval for v in eqn.outvars):
             return False
-    return _is_costly
+    # With a single activation for each product, as many arrays would be stored as before.
+    products = sum(eqn.primitive.name == "dot_general" for eqn in step.equations())
+    return _is_costly if sum(map(_is_curved, step.equations())) > products else False
+
+
+def _is_curved(eqn: JaxprEqn) -> bool:
+    """Whether it is cheap, and its derivative depends on an array."""
+    arrays = sum(not isinstance(v, Literal) for v in eqn.invars)
+    return eqn.primitive.name in _CURVED or (eqn.primitive.name in ("mul", "div") and arrays == 2)
 
 
 def _is_costly(primitive: Any, *_: Any, **__: Any) -> bool:

@@ -10,7 +10,8 @@ from jaxtyping import Array
 
 from ..loops import ARITHMETIC, as_array, bind, interpret, scan_sizes
 
-_ELEMENTWISE = ARITHMETIC | {*"and or not eq ne lt le gt ge is_finite log pow".split()}  # noqa: SIM905
+_ELEMENTWISE = ARITHMETIC | {"and", "or", "not", "eq", "ne", "lt", "le", "gt", "ge"}
+_ELEMENTWISE |= {"is_finite", "log", "pow"}
 # By name, the parameter that lists the axes that they drop, and the one that gives their shape.
 _DROPS = {f"reduce_{name}": "axes" for name in ("sum", "max", "min", "and", "or")}
 _DROPS["squeeze"] = "dimensions"
