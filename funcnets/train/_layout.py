@@ -15,7 +15,7 @@ from ._arrays import Access, Packing, Writes
 from ._entries import COPIES_FOR_ONE_ROW
 
 MOST_STEPS, MOST_BYTES = 128, 2**18  # in one call of `fit`, of batches and metrics
-FEWEST_PACKED, LARGEST_PACKED = 8, 2**13  # arrays, and bytes in each
+FEWEST_PACKED, LARGEST_PACKED = 8, 2**16  # arrays, and bytes in each
 Place = tuple[str, int]  # which of the lists that a step is called with, and where in it
 
 
@@ -133,8 +133,9 @@ def _packing(changed: Sequence[int], types: Sequence[Any], arrays: list[Array]) 
     is_small = lambda t: size_in_bytes([t]) <= LARGEST_PACKED
     plain = (i for i in changed if types[i].dtype == jnp.float32 and not types[i].weak_type)
     small = tuple(i for i in plain if is_small(types[i]))
-    # Unpacked arrays land on the default device.
-    if len(small) < FEWEST_PACKED or any(x.committed for x in arrays):
+    if len(small) < max(FEWEST_PACKED, 0.75 * len(changed)):  # then calling costs little
+        return None
+    if any(x.committed for x in arrays):  # unpacked arrays land on the default device
         return None
     return Packing(small, tuple(types[i].shape for i in small))
 
