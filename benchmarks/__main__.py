@@ -6,74 +6,9 @@ import pathlib
 
 import jax
 
-from . import (
-    bank,
-    convolution,
-    decode,
-    fixed_point,
-    interfaces,
-    large,
-    layers,
-    optimisers,
-    plots,
-    port,
-    remat,
-    residual,
-    roll,
-    scale,
-    static,
-    sweeps,
-    untuned,
-    while_loop,
-)
-
-GROUPS = {
-    "cold": residual.cold_rows,
-    "step": residual.step_rows,
-    "fit": residual.fit_rows,
-    "large": large.rows,
-    "untuned": untuned.rows,
-    "interfaces": interfaces.rows,
-    "bank": bank.rows,
-    "optimisers": optimisers.rows,
-    "port": port.rows,
-    "scale": scale.rows,
-    "sweeps": sweeps.rows,
-    "static": static.rows,
-    "while": while_loop.rows,
-    "fixed": fixed_point.rows,
-    "roll": roll.rows,
-    "remat": remat.rows,
-    "layers": layers.rows,
-    "conv": convolution.rows,
-    "decode": decode.rows,
-}
-
-
-def show(timing, unit):
-    if timing is None:
-        return ""
-    if unit == "B":
-        return f"{timing.median / 1e6:,.4g} MB"
-    factor, unit = (1, "s") if timing.median >= 1 else (1e3, "ms")
-    spread = f" ±{timing.spread:.0%}" if timing.spread else ""
-    return f"{timing.median * factor:.3g} {unit}{spread}"
-
-
-def line(row):
-    peers = dict(row.timings)
-    ours, limit = peers.pop("funcnets"), peers.pop("limit", None)
-    ratio = min(timing.median for timing in peers.values()) / ours.median
-    others = "; ".join(f"{name} {show(timing, row.unit)}" for name, timing in peers.items())
-    cells = (
-        row.work,
-        show(ours, row.unit),
-        others,
-        show(limit, row.unit),
-        f"{ratio:.3g}x",
-        row.target,
-    )
-    return f"| {' | '.join(cells)} |"
+from . import plots, residual, table
+from .measure import in_fresh_process
+from .table import GROUPS
 
 
 def main():
@@ -90,9 +25,8 @@ def main():
     print("| work | funcnets | peers | limit | best peer / funcnets | target |")
     print("|---|---|---|---|---|---|")
     for group in filter(GROUPS.get, args.groups or GROUPS):
-        for row in GROUPS[group](args.repeats):
-            print(line(row), flush=True)
-        jax.clear_caches()
+        # What ran earlier in a process shifts timings, through the state of its heap.
+        print(*in_fresh_process(table.lines, group, args.repeats), sep="\n", flush=True)
     if "plots" in (args.groups or names):
         for plot in plots.plots(args.repeats):
             print(f"\n{plots.draw(plot, args.plots)}, in {plot.y_label}:")

@@ -69,10 +69,9 @@ def rows(repeats):
 
         names = "funcnets", DONATING, *PEERS
         memory = {name: in_fresh_process(step_bytes, name, depth, width, size) for name in names}
-        for what, option in ("peak", "funcnets"), ("peak", DONATING), ("scratch", DONATING):
-            own = {name: Timing(memory[name][what], 0) for name in PEERS}
-            own["funcnets"] = Timing(memory[option][what], 0)
-            if what == "peak":
-                own["limit"] = Timing(memory[DONATING]["peak"] - memory[DONATING]["scratch"], 0)
-            work = f"{what} memory, {model}" + f", {option}" * (option == DONATING)
-            yield Row(work, own, "2x" if what == "peak" else "", "B")
+        state = Timing(memory["NNX"]["held"], 0)  # the model, Adam's moments and the batch
+        for option in "funcnets", DONATING:
+            peaks = {name: Timing(memory[name]["peak"], 0) for name in PEERS}
+            peaks |= {"funcnets": Timing(memory[option]["peak"], 0), "limit": state}
+            work = f"peak memory, {model}" + f", {option}" * (option == DONATING)
+            yield Row(work, peaks, "2x", "B")

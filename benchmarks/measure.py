@@ -14,8 +14,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-PATIENCE = 120  # seconds to wait for a compilation
-
 
 class Timing(NamedTuple):
     median: float
@@ -86,7 +84,7 @@ def largest_program():
     counts = (program.get_compiled_memory_stats() for program in programs)
     most = max(counts, key=lambda count: count.argument_size_in_bytes)
     held = most.argument_size_in_bytes + most.output_size_in_bytes - most.alias_size_in_bytes
-    return {"peak": held + most.temp_size_in_bytes, "scratch": most.temp_size_in_bytes}
+    return {"peak": held + most.temp_size_in_bytes, "held": held}
 
 
 def peak_bytes():
@@ -99,20 +97,20 @@ def normal(seed, *shape):
     return jax.device_put(np.random.default_rng(seed).standard_normal(shape, np.float32))
 
 
-def in_fresh_process(function: Callable, *args, timeout: float | None = None):
+def in_fresh_process(function: Callable, *args):
     """`function(*args)` in a new interpreter that has no compilation cache."""
     code = (
         f"import json, jax, {function.__module__} as module; jax.devices(); "
         f"print(json.dumps(module.{function.__name__}(*{args!r})))"
     )
     env = {**os.environ, "JAX_ENABLE_COMPILATION_CACHE": "false"}
-    out = subprocess.check_output([sys.executable, "-c", code], env=env, timeout=timeout)
+    out = subprocess.check_output([sys.executable, "-c", code], env=env)
     return json.loads(out.splitlines()[-1])
 
 
 def compile_row(work: str, function: Callable, names, repeats: int, target: str, *args) -> Row:
     """`function(name, *args)` gives its seconds to compile, and a result that all must share."""
-    sample = lambda name: in_fresh_process(function, name, *args, timeout=PATIENCE)
+    sample = lambda name: in_fresh_process(function, name, *args)
     runs = [{name: sample(name) for name in names} for _ in range(repeats)]
     for _, result in runs[0].values():
         expected = runs[0]["funcnets"][1]

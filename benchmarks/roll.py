@@ -1,6 +1,5 @@
 """Compiling the gradient of 96 layers in a period of 3, as a list and rolled."""
 
-import subprocess
 import time
 from functools import partial
 
@@ -10,7 +9,7 @@ import numpy as np
 
 import funcnets as fn
 
-from .measure import PATIENCE, Timing, compile_row, normal
+from .measure import compile_row, normal
 from .residual.ours import Block
 
 WIDTH, TOKENS = 64, 32
@@ -64,11 +63,8 @@ def compile_and_run(name, period):
 
 
 def rows(repeats):
-    """Once each, since the attention list takes minutes."""
     for period in PERIODS:
         work = f"compile the gradient of 96 layers: {period}"
-        try:
-            yield compile_row(work, compile_and_run, ["funcnets", "list"], 1, "10x", period)
-        except subprocess.TimeoutExpired:
-            row = compile_row(work, compile_and_run, ["funcnets"], 1, "10x", period)
-            yield row._replace(timings={**row.timings, "list, stopped at": Timing(PATIENCE, 0)})
+        yield compile_row(
+            work, compile_and_run, ["funcnets", "list"], min(repeats, 3), "10x", period
+        )

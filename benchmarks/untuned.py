@@ -155,4 +155,8 @@ def contenders(name):
 
 def rows(repeats):
     for name in WORK:
-        yield Row(f"training step, {name}", warm(contenders(name), repeats), "1x")
+        yield Row(
+            f"training step, {name}",
+            warm(contenders(name), repeats * (3 if "small" in name else 1)),
+            "1x",
+        )

@@ -11,6 +11,7 @@ import numpy as np
 from jax.core import eval_context
 from jaxtyping import Array, Float
 
+from ..tree import aligned_empty
 from ._mesh import copy
 
 # Where a step puts the arrays that it changes: in new memory, over their old values, or over those
@@ -52,7 +53,9 @@ _workspaces: "weakref.WeakValueDictionary[Any, _Workspace]" = weakref.WeakValueD
 
 def _take_workspace(types: tuple[Any, ...]) -> list[Array]:
     if not (held := _workspaces.pop(types, None)):
-        return [jnp.zeros(t.shape, t.dtype) for t in types]
+        return [
+            copy(jax.device_put(aligned_empty(t.shape, t.dtype))) for t in types
+        ]  # no compiling
     arrays, held[:] = list(held), []
     return arrays
 

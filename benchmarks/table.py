@@ -1,0 +1,73 @@
+"""The groups of rows, and how a row is written."""
+
+from . import (
+    bank,
+    convolution,
+    decode,
+    fixed_point,
+    interfaces,
+    large,
+    layers,
+    optimisers,
+    port,
+    remat,
+    residual,
+    roll,
+    scale,
+    static,
+    sweeps,
+    untuned,
+    while_loop,
+)
+
+GROUPS = {
+    "cold": residual.cold_rows,
+    "step": residual.step_rows,
+    "fit": residual.fit_rows,
+    "large": large.rows,
+    "untuned": untuned.rows,
+    "interfaces": interfaces.rows,
+    "bank": bank.rows,
+    "optimisers": optimisers.rows,
+    "port": port.rows,
+    "scale": scale.rows,
+    "sweeps": sweeps.rows,
+    "static": static.rows,
+    "while": while_loop.rows,
+    "fixed": fixed_point.rows,
+    "roll": roll.rows,
+    "remat": remat.rows,
+    "layers": layers.rows,
+    "conv": convolution.rows,
+    "decode": decode.rows,
+}
+
+
+def show(timing, unit):
+    if timing is None:
+        return ""
+    if unit == "B":
+        return f"{timing.median / 1e6:,.4g} MB"
+    factor, unit = (1, "s") if timing.median >= 1 else (1e3, "ms")
+    spread = f" ±{timing.spread:.0%}" if timing.spread else ""
+    return f"{timing.median * factor:.3g} {unit}{spread}"
+
+
+def line(row):
+    peers = dict(row.timings)
+    ours, limit = peers.pop("funcnets"), peers.pop("limit", None)
+    ratio = min(timing.median for timing in peers.values()) / ours.median
+    others = "; ".join(f"{name} {show(timing, row.unit)}" for name, timing in peers.items())
+    cells = (
+        row.work,
+        show(ours, row.unit),
+        others,
+        show(limit, row.unit),
+        f"{ratio:.3g}x",
+        row.target,
+    )
+    return f"| {' | '.join(cells)} |"
+
+
+def lines(group, repeats):
+    return [line(row) for row in GROUPS[group](repeats)]
