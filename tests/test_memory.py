@@ -2,6 +2,7 @@
 
 import copy
 
+import equinox as eqx
 import hypothesis
 import hypothesis.strategies as st
 import jax
@@ -216,3 +217,17 @@ def test_a_batch_may_be_refilled_as_soon_as_step_returns():
         batch[:] = i
         trainer, _ = trainer.step(batch)
     assert trainer.model == 15
+
+
+def test_a_step_that_raises_spoils_no_memory_for_the_next(moved):
+    def loss(w, x):
+        x = eqx.error_if(x, x.min() < 0, "negative")
+        return -w.sum() + 0 * fn.repeat(lambda x: jnp.tanh(x @ w), x, 5).sum()
+
+    trainer, x = fn.Trainer(jnp.zeros((3, 3)), optax.sgd(1.0), loss), jnp.ones((2, 3))
+    for _ in range(3):
+        trainer, _ = trainer.step(x)
+        with pytest.raises(Exception, match="negative"):
+            failed = trainer.step(-x)
+            jax.block_until_ready(failed[1])
+    assert (trainer.step(x)[0].model == 4).all()

@@ -32,7 +32,8 @@ class Groups(NamedTuple):
         """Joins the parts whose entries can stack. The order of names changes no leaf."""
         names, by_kind = check_names(names), {}
         for part in parts:
-            by_kind.setdefault(len(parts) > 1 and kind(first_layer(part[1])), []).append(part)
+            own = kind(first_layer(part[1])) if len(parts) > 1 else None
+            by_kind.setdefault(own, []).append(part)
         stacks, group_of = [], {}
         for alike in sorted(by_kind.values(), key=lambda alike: min(min(own) for own, _ in alike)):
             stored = [name for own, _ in alike for name in own]

@@ -11,6 +11,7 @@ from ._options import Remat
 from ._program import Program
 
 # Operations on each number by itself that cost less than writing the result to memory and back.
+# The derivative of the curved ones depends on their operand.
 _CURVED = {"erf", "erfc", "exp", "integer_pow", "logistic", "rsqrt", "sqrt", "square", "tanh"}
 ARITHMETIC = _CURVED | {"abs", "add", "add_any", "div", "max", "min", "mul", "neg", "sign", "sub"}
 ARITHMETIC |= {"convert_element_type", "copy", "one_minus_square", "select_n", "stop_gradient"}

@@ -9,14 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from ..tree import (
-    has_frozen,
-    marks_of,
-    suits_numpy,
-    thaw,
-    unwrap,
-    with_marks,
-)
+from ..tree import has_frozen, marks_of, suits_numpy, thaw, unwrap, with_marks
 from ._layers import PerLayer, Stored, is_slot, reveal, stack_arrays, store_floats, zip_leaves
 from ._stack import Stack, from_stored
 

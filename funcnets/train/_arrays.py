@@ -51,13 +51,26 @@ class _Workspace(list[Array]):
 _workspaces: "weakref.WeakValueDictionary[Any, _Workspace]" = weakref.WeakValueDictionary()
 
 
-def _take_workspace(types: tuple[Any, ...]) -> list[Array]:
-    if not (held := _workspaces.pop(types, None)):
-        return [
-            copy(jax.device_put(aligned_empty(t.shape, t.dtype))) for t in types
-        ]  # no compiling
+def _take_workspace(types: tuple[Any, ...], beside: Array, own: Any) -> list[Array]:
+    held = _workspaces.pop(_place(types, beside), None)
+    if not held or (held is not own and _failed(held[0])):
+        # Unlike `jnp.zeros`, this compiles nothing.
+        return [copy(jax.device_put(aligned_empty(t.shape, t.dtype))) for t in types]
     arrays, held[:] = list(held), []
     return arrays
+
+
+def _failed(output: Array) -> bool:
+    """Whether the step that made it raised. Whatever used it would raise that again."""
+    try:
+        output.block_until_ready()
+    except Exception:
+        return True
+    return False
+
+
+def _place(types: tuple[Any, ...], beside: Array) -> Any:
+    return types, beside.committed and beside.sharding
 
 
 class Arrays:
@@ -105,7 +118,7 @@ class Arrays:
         elif writes == "spare":
             spare = [self._spare.pop(i) if i in self._spare else copy(flat[i]) for i in changed]
         if workspace:
-            spare += _take_workspace(workspace)
+            spare += _take_workspace(workspace, flat[0], self._workspace)
         if packed:
             old.append(packed[1])
         elif packing:
@@ -114,7 +127,8 @@ class Arrays:
 
         after = Arrays(flat)
         if workspace:
-            after._workspace = _workspaces[workspace] = _Workspace(new[-len(workspace) :])
+            after._workspace = _Workspace(new[-len(workspace) :])
+            _workspaces[_place(workspace, new[0])] = after._workspace
         for i, x in zip(changed, new, strict=False):
             flat[i] = x
         if writes == "old":

@@ -10,10 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
 from ..loops import check_key, initialise
-from ..tree import (
-    outline,
-    split,
-)
+from ..tree import outline, split
 from . import _fit, _mesh
 from ._arrays import Arrays
 from ._batch import Batch
