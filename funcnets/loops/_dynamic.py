@@ -15,7 +15,7 @@ from ._iterate import iterate
 from ._op import Arrays, check_no_manual_axes, detach
 from ._options import Remat, check_count
 from ._program import Program
-from ._remat import by_default, checkpoint
+from ._remat import checkpoint
 from ._steps import Step, trace_runs
 
 MAX_STEPS = 2**30
@@ -67,7 +67,7 @@ def run_stages(
 
         def step(*flat: Array) -> Arrays:
             _, wants, i, *carry = flat[len(args) :]
-            call = checkpoint(programs[stage], remat or by_default(programs[stage]), in_loop=True)
+            call = checkpoint(programs[stage], remat, in_loop=True)
             position = limit - 1 - i if reverse else i
             carry = call(*flat[: len(args)], *(carry if repeats else ()), position)
             wants = wants if decide is None else decide(stage, carry)
