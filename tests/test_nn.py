@@ -303,3 +303,17 @@ def test_activations_of_layers_with_statistics():
     stack = fn.Stack(normed, 2, key=KEY)
     expected = [updated(stack[:n], X)[0] for n in (1, 2)]
     assert_close([list(stack.activations(X)), fn.roll(stack).activations(X)], [expected] * 2)
+
+
+def test_a_subclass_of_layer_norm_may_hold_a_function():
+    class Activated(fn.nn.LayerNorm):
+        activation: object
+
+        def __init__(self, num_features, activation):
+            super().__init__(num_features)
+            self.activation = activation
+
+        def __call__(self, x):
+            return self.activation(super().__call__(x))
+
+    assert Activated(2, jax.nn.relu)(jnp.array([3.0, 7.0])).round(3).tolist() == [0, 1]

@@ -107,10 +107,6 @@ def _moments_jvp(average: Callable[..., Array], primals: Any, tangents: Any) -> 
     return (mean, variance), (average(dx, *mask), 2 * average(_dot(x - mean, dx), *mask))
 
 
-# Eager loops trace their body in every call, and a norm is most of a typical block's operations.
-_traced_once = functools.partial(jax.jit, inline=True)
-
-
 class LayerNorm(_Norm):
     """Normalises the last axis to mean 0 and variance 1, then scales and shifts it.
 
@@ -122,14 +118,18 @@ class LayerNorm(_Norm):
     """
 
     def __call__(self, x: Float[ArrayLike, "*batch features"]) -> Float[Array, "*batch features"]:
-        return _layer_norm(self, x)
+        # A subclass may hold leaves that `jax.jit` refuses.
+        return _traced_once(self, x) if type(self) is LayerNorm else _layer_norm(self, x)
 
 
-@_traced_once
 def _layer_norm(norm: LayerNorm, x: ArrayLike) -> Array:
     h, dtype = norm._widen(x)
     mean, variance = _moments(lambda x: x.mean(-1, keepdims=True), h)
     return norm._finish(h - mean, variance, dtype)
+
+
+# Eager loops trace their body in every call, and a norm is most of a typical block's operations.
+_traced_once = jax.jit(_layer_norm, inline=True)
 
 
 class RMSNorm(_Norm):
