@@ -17,15 +17,10 @@ import funcnets as fn
 
 from .measure import Row, checked, interleave, normal, warm
 from .residual import LIBRARIES, library, linen, raw
+from .roll import in_order
 
 SIZES = {"small": (4, 16, 8), "large": (96, 256, 64)}  # depth, width and batch
 PEERS = [name for name in LIBRARIES if name != "limit"]
-
-
-def python_loop(layers, x):
-    for layer in layers:
-        x = layer(x)
-    return x
 
 
 def stack_by_hand(layers):
@@ -35,7 +30,7 @@ def stack_by_hand(layers):
 def calls(weights, x):
     models = {name: library(name).model_of(weights) for name in PEERS}
     forwards = {name: library(name).forward for name in PEERS}
-    models["Python loop"], forwards["Python loop"] = list(models["funcnets"]), python_loop
+    models["Python loop"], forwards["Python loop"] = list(models["funcnets"]), in_order
 
     def each(transform, names, x=x):
         functions = {name: transform(forwards[name]) for name in names}

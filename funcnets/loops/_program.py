@@ -176,7 +176,7 @@ def as_array(x: Any) -> Array:
     return x if isinstance(x, jax.Array) else jnp.asarray(x)
 
 
-def is_staging() -> bool:
+def _is_staging() -> bool:
     """Whether operations are being recorded, as under `jax.jit`, rather than run."""
     return is_traced(jax.lax.stop_gradient(np.float32(0)))
 
@@ -198,7 +198,7 @@ def compile_once(
     `programs` and `settings` together must determine what `function` does, and the `options`
     for `jax.jit`, which apply only outside all transforms.
     """
-    if is_staging():
+    if _is_staging():
         return function
     differentiable = is_traced(*jax.tree.leaves(args))
     identities = tuple(program.identity(differentiable) for program in programs)

@@ -167,19 +167,21 @@ def keep_frozen_state(
     new: PyTree, old: Mapping[Path, Any], parameters: PyTree, unfrozen: Mapping[Path, Any]
 ) -> PyTree:
     """The optimiser's `new` state, with what it holds for frozen layers as it was."""
+    if not unfrozen:
+        return new
     by_last_key = collections.defaultdict(list)
     for path in sorted(by_path(parameters), key=len, reverse=True):
         by_last_key[path[-1:]].append(path)
 
     def leaf(path: Path, x: Any) -> Any:
-        if not eqx.is_array(x) or jnp.shape(old.get(path, ())) != x.shape:
+        if not eqx.is_array(x) or path not in old or jnp.shape(old[path]) != x.shape:
             return x
         for own in by_last_key[path[-1:]] + by_last_key[LAYERS]:
             if (layers := _layers_in(path, own)) is not None:
                 return choose(unfrozen[own][layers], x, old[path]) if own in unfrozen else x
         return x
 
-    return jax.tree.map_with_path(leaf, new) if unfrozen else new
+    return jax.tree.map_with_path(leaf, new)
 
 
 def _layers_in(state: Path, parameter: Path) -> tuple[Any, ...] | None:

@@ -16,6 +16,7 @@ _ELEMENTWISE |= {"is_finite", "log", "pow"}
 _DROPS = {f"reduce_{name}": "axes" for name in ("sum", "max", "min", "and", "or")}
 _DROPS["squeeze"] = "dimensions"
 _SHAPES = {"broadcast_in_dim": "shape", "reshape": "new_sizes"}
+_MOVABLE = {*_ELEMENTWISE, *_DROPS, *_SHAPES}
 
 
 class Move:
@@ -95,7 +96,7 @@ class Move:
         """The operands of which each layer reads only its own row. None if it mixes layers."""
         name, parameters = eqn.primitive.name, eqn.params
         has_layers = lambda v: v.aval.shape[:1] == (self.length,)
-        if name not in {*_ELEMENTWISE, *_DROPS, *_SHAPES} or not has_layers(eqn.outvars[0]):
+        if name not in _MOVABLE or not has_layers(eqn.outvars[0]):
             return None
         if name in _DROPS and 0 in parameters[_DROPS[name]]:
             return None
