@@ -1,7 +1,7 @@
 """A core between a read-in and a read-out for each dataset, all 64 wide, at batch 32, under Adam.
 
-Dense Adam keeps all entries in one array, and steps them all. It moves entries that a step did not
-use, so only the first steps can be checked equal.
+Dense Adam keeps all entries in one array, and steps them all, as a Trainer does by default. With
+`sparse=True` the entries that a step did not use rest, so only its first steps can be checked equal.
 """
 
 import functools
@@ -14,7 +14,7 @@ import optax
 
 import funcnets as fn
 
-from .measure import Row, interleave, normal, seconds, warm
+from .measure import Row, in_fresh_process, interleave, normal, seconds, warm
 
 WIDTH, BATCH, STEPS = 64, 32, 20_000
 ADAM = optax.adam(1e-3)
@@ -30,9 +30,12 @@ def model(size):
     return fn.Bank(make, names, key=keys[0]), make(keys[1]), fn.Bank(make, names, key=keys[2])
 
 
-def trainer(size, donate=True):
-    loss = lambda m, name, x: error(m[0][name], m[1], m[2][name], x)
-    return fn.Trainer(model(size), ADAM, loss, donate=donate)
+def loss(model, name, x):
+    return error(model[0][name], model[1], model[2][name], x)
+
+
+def trainer(size, sparse, donate=True):
+    return fn.Trainer(model(size), ADAM, loss, sparse=sparse, donate=donate)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -58,8 +61,8 @@ def stepper(step, state, ids):
     return work
 
 
-def ours(size):
-    return stepper(fn.Trainer.step, trainer(size), [f"{i:04}" for i in range(size)])
+def ours(size, **options):
+    return stepper(fn.Trainer.step, trainer(size, **options), [f"{i:04}" for i in range(size)])
 
 
 def dense(size):
@@ -67,26 +70,48 @@ def dense(size):
     return stepper(dense_step, (weights, ADAM.init(weights)), range(size))
 
 
-def fitter(size):
-    state, x = trainer(size, donate=False), np.asarray(normal(0, BATCH, WIDTH))
-    batches = [(f"{i:04}", x) for i in np.random.default_rng(0).integers(size, size=STEPS)]
+def fitter(size, sparse, steps):
+    state, x = trainer(size, sparse, donate=False), np.asarray(normal(0, BATCH, WIDTH))
+    batches = [(f"{i:04}", x) for i in np.random.default_rng(0).integers(size, size=steps)]
 
     def work():
         nonlocal state
         state = state.fit(batches, progress=False)
 
     work()
-    return lambda: seconds(work) / STEPS
+    return lambda: seconds(work) / steps
+
+
+def first_step_seconds(size):
+    mask = lambda tree: jax.tree.map(lambda x: x.ndim > 1, tree)
+    start, x = jax.block_until_ready((model(size), normal(0, BATCH, WIDTH)))
+    return seconds(lambda: fn.Trainer(start, optax.adamw(1e-3, mask=mask), loss).step("0001", x))
 
 
 def rows(repeats):
-    contenders = {"funcnets": ours(500), "dense Adam": dense(500)}
+    contenders = {
+        "dense Adam": dense(500),
+        "donating": ours(500, sparse=False),
+        "pure": ours(500, sparse=False, donate=False),
+        "sparse": ours(500, sparse=True),
+    }
     for _ in range(2):
-        losses = contenders["funcnets"]()["loss"], contenders["dense Adam"]()
-        np.testing.assert_allclose(*losses, rtol=1e-5)
-    yield Row("training step, bank of 500", warm(contenders, repeats), "20x")
+        expected, *others = (work() for work in contenders.values())
+        np.testing.assert_allclose([x["loss"] for x in others], float(expected), rtol=1e-5)
+    timings = warm(contenders, 3 * repeats)
+    against_dense = lambda name: {"funcnets": timings[name], "dense Adam": timings["dense Adam"]}
+    yield Row("training step, bank of 500, `donate=True`", against_dense("donating"), "1x")
+    yield Row("training step, bank of 500", against_dense("pure"), "1x")
+    yield Row("the same with `sparse=True, donate=True`", against_dense("sparse"), "20x")
+    peer = lambda: seconds(lambda: [contenders["dense Adam"]() for _ in range(300)]) / 300
+    fits = interleave({"funcnets": fitter(500, False, 300), "dense Adam": peer}, repeats)
+    yield Row("a step of `fit`, bank of 500", fits, "1x")
     sizes, target = {"funcnets": 5000, "funcnets with 2": 2}, "0.67x (1.5 times)"
-    steps = warm({name: ours(size) for name, size in sizes.items()}, 3 * repeats)
-    yield Row("training step, bank of 5,000", steps, target)
-    fits = interleave({name: fitter(size) for name, size in sizes.items()}, repeats)
-    yield Row("a step of `fit`, bank of 5,000", fits, target)
+    steps = warm({name: ours(size, sparse=True) for name, size in sizes.items()}, 3 * repeats)
+    yield Row("sparse step, bank of 5,000", steps, target)
+    fits = interleave({name: fitter(size, True, STEPS) for name, size in sizes.items()}, repeats)
+    yield Row("a sparse step of `fit`, bank of 5,000", fits, target)
+    cold = lambda size: lambda: in_fresh_process(first_step_seconds, size)
+    sizes = {"funcnets": 1000, "funcnets with 10": 10}
+    timings = interleave({name: cold(size) for name, size in sizes.items()}, repeats)
+    yield Row("first step, bank of 1,000, AdamW with a mask", timings, "1x (flat)")

@@ -1,7 +1,7 @@
 """One recurrent core for 300 simulated recordings, each with its own number of channels.
 
 Every recording is a noisy linear view of the same two rhythms. The model predicts the next sample.
-A new recording then gets its own read-in and read-out, with the core frozen.
+A new recording then gets its own read-in and read-out, with all the rest frozen.
 """
 
 import equinox as eqx
@@ -12,6 +12,9 @@ import optax
 import funcnets as fn
 
 HIDDEN, LENGTH, WIDEST, NOISE = 16, 16, 40, 0.3
+WIDTHS = {f"mouse{i}": WIDEST - i % 30 for i in range(300)}
+STEPS, UNSEEN = 1500, range(10_000, 10_010)
+OPTIMISER = optax.adamw(optax.warmup_cosine_decay_schedule(0, 2e-2, STEPS // 10, STEPS))
 
 
 class Model(eqx.Module):
@@ -52,23 +55,26 @@ def simulate(widths, seed):
     return batch
 
 
-def main():
-    keys = jax.random.split(jax.random.key(0), 3)
-    widths = {f"mouse{i}": WIDEST - i % 30 for i in range(300)}
-    read_in, read_out = heads(widths, keys[0])
+def network(key):
+    keys = jax.random.split(key)
+    read_in, read_out = heads(WIDTHS, keys[0])
     core = fn.nn.RNN(fn.nn.GRUCell(HIDDEN, HIDDEN, key=keys[1]))
-    model = Model(read_in.padded(), core, read_out.padded())  # one compilation for all widths
-    print(fn.summary(model))
-    batch, unseen = simulate(widths, seed=0), range(10_000, 10_010)
-    trainer = fn.Trainer(model, optax.adam(1e-2), loss).fit(batch, 1500)
-    old = trainer.evaluate(map(batch, unseen))["loss"]
+    return Model(read_in.padded(), core, read_out.padded())  # one compilation for all widths
 
-    model, (read_in, read_out) = trainer.model, heads({"rat": 23}, keys[2])
-    grown = Model(model.read_in.add(read_in), fn.freeze(model.core), model.read_out.add(read_out))
+
+def main():
+    model = network(jax.random.key(0))
+    print(fn.summary(model))
+    batch = simulate(WIDTHS, seed=0)
+    trainer = fn.Trainer(model, OPTIMISER, loss).fit(batch, STEPS)
+    old = trainer.evaluate(map(batch, UNSEEN))["loss"]
+
+    model, (read_in, read_out) = fn.freeze(trainer.model), heads({"rat": 23}, jax.random.key(1))
+    grown = Model(model.read_in.add(read_in), model.core, model.read_out.add(read_out))
     rat = simulate({"rat": 23}, seed=1)
-    trainer = trainer.with_model(grown).fit(rat, 200)
-    new = trainer.evaluate(map(rat, unseen))["loss"]
-    after = trainer.evaluate(map(batch, unseen))["loss"]
+    trainer = fn.Trainer(grown, optax.adam(1e-2), loss).fit(rat, 200)
+    new = trainer.evaluate(map(rat, UNSEEN))["loss"]
+    after = trainer.evaluate(map(batch, UNSEEN))["loss"]
     print(f"unexplained variance: {old:.1%} of the 300, then {after:.1%}; {new:.1%} of the new one")
     return old, after, new
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import jax as _jax  # noqa: F401
 
 from . import nn
-from .containers import Bank, Id, Rolled, bank_id, roll
+from .containers import Bank, Id, Rolled, bank_id, roll, unstack
 from .loops import Anderson, Result, Stack, Static, fixed_point, fold, repeat, scan, while_loop
 from .train import Loss, Trainer, freeze, load, per_layer, save, shard, summary, unfreeze
 
@@ -46,5 +46,6 @@ __all__ = [
     "shard",
     "summary",
     "unfreeze",
+    "unstack",
     "while_loop",
 ]

@@ -104,19 +104,37 @@ FAULTS = {
         "bank", "containers/_bank.py", "jax.random.fold_in(key, i)", "key"
     ),
     "an unused entry moves": Fault(
-        "bank_training",
-        "train/_entries.py",
-        "jnp.zeros(tuple(map(self.size, group)), bool)",
-        "jnp.ones(tuple(map(self.size, group)), bool)",
+        "sparse_training", "train/_entries.py", "gradients[path] != 0, False", "True, False"
     ),
     "entries share the core's count": Fault(
-        "bank_training",
+        "sparse_training",
         "train/_vectorise.py",
-        "if member and node.counts else None",
-        "if False else None",
+        "owner in self.counts and operand.node in self._from_counts",
+        "False",
+    ),
+    "an entry's schedule follows its own count": Fault(
+        "sparse_training",
+        "train/_counts.py",
+        "tuple(counts[path[:-1]])",
+        "sum(map(tuple, counts.values()), ())",
+    ),
+    "a mask sees a sample": Fault(
+        "bank_training",
+        "train/_sample.py",
+        "return functools.wraps(value)(functools.partial(self._call, value))",
+        "return value",
+    ),
+    "entries share their noise": Fault(
+        "bank_training",
+        "train/_graph.py",
+        "[Value(node, 0, row) for row in rows]",
+        "[Value(node, 0, 0) for row in rows]",
+    ),
+    "layers of different labels change places": Fault(
+        "bank_training", "train/_vectorise.py", "order = np.argsort(", "order = np.sort("
     ),
     "a repeated id loses its step": Fault(
-        "bank_training",
+        "sparse_training",
         "train/_entries.py",
         "else _unique(rows, level.size)",
         "else jnp.sort(rows)",

@@ -16,6 +16,7 @@ import safetensors.numpy
 import funcnets as fn
 from funcnets.testing import assert_close
 
+from .formats import counting
 from .reference import KEY
 from .test_optimisers import same_bits
 
@@ -134,7 +135,7 @@ def test_a_partial_load_must_find_something(tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    safetensors.numpy.save_file({"w": np.ones(1)}, tmp_path / "file", {"funcnets": "2"})
+    safetensors.numpy.save_file({"w": np.ones(1)}, tmp_path / "file", {"funcnets": "3"})
     with pytest.raises(ValueError, match="Upgrade funcnets"):
         fn.load(tmp_path / "file", {"w": np.ones(1)})
 
@@ -164,7 +165,7 @@ def test_a_process_killed_while_it_saves_leaves_a_whole_checkpoint(tmp_path):
     assert (first == second[-1]).all()
 
 
-def stored_trainer():
+def stored_trainer(sparse=True):
     """What `formats/` holds, after one step on "b"."""
     model = {
         "blocks": fn.Stack.of({"w": jnp.float32(w), "rate": w / 10} for w in (2, 3)),
@@ -172,10 +173,10 @@ def stored_trainer():
     }
     loss = lambda m, name, key: m["blocks"][0]["w"] * m["blocks"][1]["w"] + m["heads"][name].sum()
     optimiser = optax.sgd(optax.constant_schedule(0.5), momentum=0.5)
-    return fn.Trainer(model, optimiser, loss, key=jax.random.key(7))
+    return fn.Trainer(model, optimiser, loss, key=jax.random.key(7), sparse=sparse)
 
 
-@pytest.mark.parametrize("stored", ["1.safetensors", "1.orbax"])
+@pytest.mark.parametrize("stored", ["1.safetensors", "1.orbax", "2.safetensors", "2.orbax"])
 def test_every_released_format_opens(stored):
     trainer = fn.load(FORMATS / stored, blank(stored_trainer()))
     model, momentum = trainer.model, trainer.opt_state[0].trace
@@ -183,6 +184,36 @@ def test_every_released_format_opens(stored):
     assert [x.tolist() for x in model["heads"].values()] == [[1, 1], [0.5, 0.5]]
     assert [layer["w"] for layer in momentum["blocks"]] == [3, 2] and trainer.steps == 1
     assert same_bits(trainer, stored_trainer().step("b")[0])
+    with pytest.raises(ValueError, match="build the Trainer with `sparse=True`"):
+        fn.load(FORMATS / stored, stored_trainer(sparse=False))
+    assert fn.load(FORMATS / stored, stored_trainer(sparse=False), partial=True).steps == 1
+
+
+@pytest.mark.parametrize("stored", ["1-counts.safetensors", "2-counts.safetensors"])
+def test_every_released_format_keeps_each_entrys_count(stored):
+    """With a constant gradient, Adam's step is the rate only if the count fits the moments."""
+    trainer = fn.load(FORMATS / stored, counting.trainer(sparse=True))
+    before, after = trainer.model, trainer.step("a", "x")[0].model
+    at = lambda m: [m["inner"]["a"]["w"], m["inner"]["a"]["inner"]["x"], m["blocks"][1]]
+    assert_close(at(before), [jnp.float32(-0.125 * n) for n in (3, 1, 5)], 1e-4)
+    assert_close(at(after), [jnp.float32(-0.125 * n) for n in (4, 2, 6)], 1e-4)
+    freed = trainer.with_model(fn.unfreeze(before)).step("a", "x")[0].model
+    assert_close(freed["blocks"][0], jnp.float32(-0.125), 1e-4)
+
+
+def test_a_format_1_bank_that_rested_without_a_count_needs_sparse_too():
+    bank = fn.Bank.of({"a": jnp.zeros(()), "b": jnp.zeros(())})
+    like = lambda sparse: fn.Trainer(bank, optax.sgd(1.0, 0.5), lambda b, i: b[i], sparse=sparse)
+    with pytest.raises(ValueError, match="`sparse=True`"):
+        fn.load(FORMATS / "1-momentum.safetensors", like(False))
+    end = fn.load(FORMATS / "1-momentum.safetensors", like(True)).step("b")[0].model
+    assert dict(end) == {"a": -1, "b": -1}
+
+
+def test_a_run_does_not_turn_sparse_unasked(path):
+    fn.save(path, stored_trainer(sparse=False))
+    with pytest.raises(ValueError, match="`sparse=False`"):
+        fn.load(path, stored_trainer())
 
 
 def test_a_misfit_gives_advice_that_can_be_followed(tmp_path):

@@ -411,7 +411,7 @@ MISTAKES = {
     "freeze the last rows": (
         lambda: fn.freeze(linear(), lambda m: m.kernel[2:]),
         ValueError,
-        ["part of an array"],
+        ["part of `model.kernel`"],
     ),
     "freeze by a mask": (
         lambda: fn.freeze(stack(), lambda s: jax.tree.map(lambda x: x.ndim > 1, s)),
@@ -432,7 +432,7 @@ MISTAKES = {
         ["unfrozen"],
     ),
     "one state for a bank": (
-        lambda: fn.Trainer(BANK, optax.flatten(optax.adam(0.1)), lambda m: 0.0),
+        lambda: fn.Trainer(BANK, optax.flatten(optax.adam(0.1)), lambda m: 0.0, sparse=True).step(),
         ValueError,
         ["optax.flatten"],
     ),

@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import funcnets as fn
+from funcnets.loops import trace
+from funcnets.loops._rounding import inner_rounding
 from funcnets.testing import assert_close, unrolled
 from funcnets.testing._check import total
 from funcnets.testing._layers import WIDTH
@@ -216,3 +218,48 @@ def test_a_huge_constant_does_not_loosen_the_tolerance():
 def test_a_warm_start_and_a_start_near_zero():
     assert linear(0.5, start=2.0) == (2, 1, True)
     assert_close(fn.fixed_point(lambda z: 2 * z * (1 - z), 1e-6).value, 0.5)
+
+
+ROUNDED = {
+    "bfloat16": (lambda x: x.astype(jnp.bfloat16), 2.0**-7),
+    "TF32": (lambda x: jax.lax.reduce_precision(x, 8, 10), 2.0**-10),
+}
+
+
+@pytest.mark.parametrize("solver", [None, fn.Anderson()])
+@pytest.mark.parametrize("products", ROUNDED)
+def test_it_converges_as_closely_as_its_products_allow(products, solver):
+    rounded, epsilon = ROUNDED[products]
+    w, xs = 0.9 * normal(0, 128, 128) / 128**0.5, normal(1, 32, 128)
+
+    def solve(rounded, w, x):
+        f = lambda z: jnp.tanh((rounded(z) @ rounded(w)).astype(jnp.float32) + x)
+        return fn.fixed_point(f, jnp.zeros_like(x), solver=solver).value
+
+    def both(rounded):
+        z, pull = jax.vjp(lambda w: jax.vmap(lambda x: solve(rounded, w, x))(xs), w)
+        return z, pull(xs)[0], solve(rounded, w, xs)
+
+    assert_close(jax.jit(both, static_argnums=0)(rounded), both(lambda x: x), 4 * epsilon)
+
+
+def test_coarse_rounding_excuses_no_more_than_it_explains():
+    coarse = lambda z: jnp.asarray(z, jnp.bfloat16).astype(jnp.float32)
+    converged = lambda f, **options: fn.fixed_point(f, 1.0, throw=False, **options).converged
+    assert not converged(lambda z: 2.2 - coarse(z))  # it jumps between 1 and 1.2
+    assert not converged(lambda z: 2.001 - z)  # a small jump, but in full precision
+    assert not converged(lambda z: z + 1 + 0 * coarse(z))
+    assert not converged(lambda z: 2.01 - coarse(z), rtol=1e-5)
+    # While it improves, it goes on.
+    slow = fn.fixed_point(lambda z: 0.98 * z + 1 + 0 * coarse(z), 0.0).value
+    assert abs(slow - 50) < 0.02
+
+
+def test_a_devices_own_products_count_as_rounding(monkeypatch):
+    def noise(platform, precision):
+        monkeypatch.setattr(jax, "default_backend", lambda: platform)
+        product = lambda z: ([jnp.dot(z, z, precision=precision)], None)
+        return inner_rounding(trace(product, jnp.ones((2, 2)))[0], 0)
+
+    assert [noise(name, "default") for name in ("cpu", "gpu", "tpu")] == [None, 2**-10, 2**-7]
+    assert noise("gpu", "highest") is None and noise("cpu", "BF16_BF16_F32") == 2**-7

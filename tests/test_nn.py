@@ -129,22 +129,21 @@ def test_batch_norm_across_vmap():
 
 
 def test_the_trainer_takes_the_statistics_and_nothing_else():
-    def loss(stack, report):
+    def loss(stack):
         y, new = stack.update(X)
         spoiled = new.map(
             lambda layer: eqx.tree_at(lambda m: m.linear.bias, layer, jnp.full(3, 9.0))
         )
-        return fn.Loss(0 * y.sum(), model=spoiled if report else None)
+        return fn.Loss(0 * y.sum(), model=spoiled)
 
     stack = fn.Stack(normed, 2, key=KEY)
     trainer = fn.Trainer(stack, optax.adamw(0.5, weight_decay=1.0), loss)
     stats = lambda layers: [layer.norm.stats for layer in layers]
-    model = trainer.step(True)[0].model
+    model = trainer.step()[0].model
     assert_close(stats(model), stats(updated(stack, X)[1]))
     assert_close(
         [layer.linear for layer in model], jax.tree.map(lambda p: p / 2, [m.linear for m in stack])
     )
-    assert_close(stats(trainer.step(False)[0].model), stats(stack), 1e-9)
 
 
 def test_activations():
@@ -317,3 +316,23 @@ def test_a_subclass_of_layer_norm_may_hold_a_function():
             return self.activation(super().__call__(x))
 
     assert Activated(2, jax.nn.relu)(jnp.array([3.0, 7.0])).round(3).tolist() == [0, 1]
+
+
+def test_a_cache_has_the_dtype_of_the_layer_under_its_adapters():
+    attention = fn.nn.MultiHeadAttention(2, 8, param_dtype=jnp.bfloat16, key=KEY)
+    tuned = fn.nn.add_lora(attention, 2, key=KEY)
+    assert tuned.init_cache((4, 8)).key.dtype == jnp.bfloat16
+
+
+def test_frozen_adapters_get_new_ones_on_top():
+    stack = fn.Stack(lambda key: fn.nn.Linear(3, 3, key=key), 2, key=KEY)
+    train = lambda m: fn.Trainer(m, optax.sgd(0.1), lambda m: (m(X) ** 2).sum()).step()[0].model
+    once = train(fn.nn.add_lora(fn.freeze(stack), 1, key=KEY))
+    with pytest.raises(ValueError, match="none to add"):
+        fn.nn.add_lora(once, 2, key=KEY)
+    twice = fn.nn.add_lora(fn.freeze(once), 2, key=KEY)
+    assert fn.summary(twice).trainable == 2 * (3 * 2 + 2 * 3)
+    assert_close(twice(X), once(X))
+    merged = fn.nn.merge_lora(twice := train(twice))
+    assert isinstance(merged[0], fn.nn.Linear) and not jnp.allclose(twice(X), once(X))
+    assert_close(merged(X), twice(X))

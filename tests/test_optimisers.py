@@ -32,11 +32,12 @@ FLAT = {
     "if finite": optax.apply_if_finite(clipped(optax.novograd(0.05)), 3),
     "injected": optax.inject_hyperparams(optax.lamb)(optax.cosine_decay_schedule(0.1, 5)),
     "by field": optax.adamw(0.05, weight_decay=1.0, mask=by_path(lambda p: p[-1].key == "w")),
-}
-OTHERS = {
     "by name": optax.adamw(
         0.05, weight_decay=1.0, mask=by_path(lambda p: "'w'" in jax.tree_util.keystr(p))
     ),
+    "noise": optax.chain(optax.add_noise(0.1, 0.5, KEY), optax.sgd(0.1)),
+}
+OTHERS = {
     "by index text": optax.masked(
         optax.adam(0.05), by_path(lambda p: "[4]" not in jax.tree_util.keystr(p))
     ),
@@ -52,7 +53,9 @@ OTHERS = {
         {0: optax.lamb(0.1), 1: optax.adam(0.01)}, {"blocks": [0, 1, 1, 0, 0, 1], "head": 0}
     ),
     "by size": optax.stateless(lambda g, _: jax.tree.map(lambda x: x / optax.tree.size(g), g)),
-    "noise": optax.chain(optax.add_noise(0.1, 0.5, KEY), optax.sgd(0.1)),
+    "rbg noise": optax.chain(
+        optax.add_noise(0.1, 0.5, jax.random.key(0, impl="rbg")), optax.sgd(0.1)
+    ),
     "flattened": optax.flatten(optax.lamb(0.05)),
     "l-bfgs": optax.lbfgs(),
     "plateau": optax.chain(optax.lamb(0.05), optax.contrib.reduce_on_plateau(patience=1)),
@@ -119,7 +122,7 @@ def test_a_stack_trains_as_its_list(name):
     assert_close(trained(model, optimiser).model, expected, 1e-4)
 
 
-@pytest.mark.parametrize("name", FLAT)
+@pytest.mark.parametrize("name", [name for name in FLAT if name != "noise"])
 def test_code_does_not_grow_with_depth(name):
     def size(depth):
         model = jax.eval_shape(lambda: fn.Stack(lambda _: layer(0), depth, key=KEY))
@@ -172,12 +175,104 @@ def test_stacks_in_stacks_and_rolled_lists():
     assert_close(list(fn.unfreeze(end)), eqx.combine(expected, rest), 1e-4)
 
 
-def test_a_mask_shaped_like_the_model():
-    model = network(5)
-    mask = jax.tree.map_with_path(lambda path, _: path[-1].key == "w", model)
-    lamb = lambda mask: optax.lamb(0.05, weight_decay=1.0, mask=mask)
-    expected = unrolled.train(lamb(matrices), unrolled.unstacked(model), loss, BATCHES)
-    assert_close(trained(model, lamb(mask)).model, expected, 1e-4)
+def moved(start, end):
+    """For each layer, 1 if it has changed."""
+    return "".join(str(int(not same_bits(a, b))) for a, b in zip(start, end, strict=True))
+
+
+def linears(n, ins=3, outs=3):
+    return [fn.nn.Linear(ins, outs, key=jax.random.key(i)) for i in range(n)]
+
+
+def only(mask):
+    return optax.partition({True: optax.sgd(0.1), False: optax.set_to_zero()}, mask)
+
+
+def squared(model, x):
+    return (model(x) ** 2).sum()
+
+
+def test_a_mask_that_counts_leaves():
+    def past_eight(tree):
+        leaves, treedef = jax.tree.flatten(tree)
+        return treedef.unflatten(i >= 8 for i in range(len(leaves)))
+
+    stack = fn.Stack.of(linears(12))
+    assert moved(stack, trained(stack, only(past_eight), squared).model) == "000011111111"
+
+
+def test_an_update_that_counts_leaves():
+    slower_if_deep = lambda g, _: optax.tree.scale(-0.1 if len(g["blocks"]) > 5 else -1.0, g)
+    model, optimiser = network(6), optax.stateless(slower_if_deep)
+    expected = unrolled.train(optax.sgd(0.1), fn.unstack(model), loss, BATCHES)
+    assert_close(trained(model, optimiser).model, expected, 1e-4)
+
+
+def test_a_rolled_list_shows_its_positions():
+    rolled = fn.roll([*linears(1, 3, 4), *linears(6, 4, 4), *linears(1, 4, 1)])
+    end = trained(rolled, only(by_path(lambda path: path[-2].idx >= 3)), squared).model
+    assert moved(rolled, end) == "00011111"
+
+
+def test_a_mask_is_shown_all_layers_while_optax_is_traced_on_a_few(monkeypatch):
+    shown, traced = [], []
+    mask = lambda layers: shown.append(len(layers)) or matrices(layers)
+    moment = optax.tree.update_moment
+    monkeypatch.setattr(
+        optax.tree, "update_moment", lambda g, *a: traced.append(len(g)) or moment(g, *a)
+    )
+    schedule = lambda step: 0.1 / (1 + step)
+    optimiser = optax.MultiSteps(clipped(optax.adamw(schedule, mask=mask)), 2)
+    fn.Trainer(fn.Stack.of(linears(40)), optimiser, squared).step(*BATCHES[0])
+    assert set(shown) == {40} and 0 < max(traced) <= 3
+
+
+@pytest.mark.parametrize("form", [fn.Stack.of, fn.roll])
+def test_a_mask_that_is_a_tree_is_made_from_the_lists(form):
+    """On stacked arrays, `ndim > 1` would take the biases for matrices."""
+    layers = [eqx.nn.MLP(3, 3, 2, 1, key=jax.random.key(i)) for i in range(5)]
+    decay = lambda mask: optax.chain(optax.add_decayed_weights(0.5, mask), optax.sgd(1.0))
+    step = lambda mask: fn.Trainer([form(layers)], decay(mask), lambda _: 0.0).step()[0].model[0]
+    end = step(matrices(eqx.filter(fn.unstack([form(layers)]), eqx.is_array)))
+    before, after = layers[4].layers[0], end[4].layers[0]
+    assert_close((after.weight, after.bias), (before.weight / 2, before.bias))
+    with pytest.raises(TypeError, match="Pass a function instead"):
+        step(matrices([form(layers)]))
+
+
+def test_a_penalty_on_the_matrices_of_a_stack():
+    on_matrices = lambda tree: sum(x.sum() for x in jax.tree.leaves(tree) if x.ndim > 1)
+    stack = network(4)["blocks"]
+    for penalty in lambda s: on_matrices(fn.unstack(s)), lambda s: s.map(on_matrices).sum():
+        end = fn.Trainer(stack, optax.sgd(1.0), penalty).step()[0].model
+        assert_close(end, [{"w": layer["w"] - 1, "b": layer["b"]} for layer in stack])
+
+
+def test_multi_steps_gets_the_extra_arguments():
+    plateau = optax.contrib.reduce_on_plateau(patience=1, rtol=0.9)
+    optimiser, model = optax.MultiSteps(optax.chain(optax.sgd(0.1), plateau), 2), network(4)
+    by_hand = optax.GradientTransformationExtraArgs(optimiser.init, optimiser.update)
+    expected = unrolled.train(by_hand, fn.unstack(model), loss, BATCHES)
+    for form in optimiser, optimiser.gradient_transformation():
+        assert_close(trained(model, form).model, expected, 1e-4)
+
+
+def test_lookahead_is_refused():
+    with pytest.raises(TypeError, match="two copies of the model"):
+        fn.Trainer(network(4), optax.lookahead(optax.sgd(0.1), 2, 0.5), loss)
+
+
+@pytest.mark.parametrize("name", ["by size", "noise", "sm3", "l-bfgs"])
+def test_no_optimiser_sees_a_frozen_layer(name):
+    model, optimiser = network(4), (FLAT | OTHERS)[name]
+    free = {
+        "blocks": [dict.fromkeys("wb", i > 1) for i in range(4)],
+        "head": dict.fromkeys("wb", 1),
+    }
+    expected = unrolled.train(optimiser, fn.unstack(model), loss, BATCHES[:2], free)
+    trainer = fn.Trainer(fn.freeze(model, lambda m: m["blocks"][:2]), optimiser, loss)
+    end = trainer.step(*BATCHES[0])[0].step(*BATCHES[1])[0].model
+    assert_close(fn.unfreeze(end), expected, 1e-4)
 
 
 @pytest.mark.parametrize("how", ["trainer", "chained", "by hand"])
@@ -234,8 +329,6 @@ def test_a_frozen_model_is_used_as_before():
     assert_close([frozen(x), jax.jit(lambda s: s[1](x))(frozen)], [stack(x), stack[1](x)])
     halved = lambda layer: eqx.tree_at(lambda m: m.conv.bias, layer, layer.conv.bias / 2)
     assert_close(frozen.map(halved)(x), stack.map(halved)(x))
-    gradient = lambda stack: fn.unfreeze(jax.grad(lambda s: s(x).sum())(stack))
-    assert_close(gradient(frozen), gradient(stack))
     assert jax.tree.structure(fn.unfreeze(frozen)) == jax.tree.structure(stack)
 
 
@@ -293,8 +386,10 @@ def test_the_state_of_frozen_layers_rests(how):
             stack = eqx.apply_updates(stack, updates)
     elif how == "in a bank":
         bank = fn.Bank.of(dict.fromkeys("abc", stack))
-        trainer = fn.Trainer(bank, optimiser, lambda bank, id: total(bank[id]))
+        trainer = fn.Trainer(bank, optimiser, lambda bank, id: total(bank[id]), sparse=True)
         state = trainer.step("b")[0].step("b")[0].opt_state[-1]["b"]
     else:
         state = fn.Trainer(stack, optimiser, total).step()[0].step()[0].opt_state
-    assert np.hstack(jax.tree.leaves(state)).tolist()[:3] == [1, 1, -0.25]
+    # Layers that differ in their state stay apart, and then the frozen ones need none.
+    expected = [-0.25] if how == "as a list" else [1, 1, -0.25, -0.25]
+    assert np.hstack(jax.tree.leaves(state)).tolist() == expected

@@ -64,7 +64,7 @@ def test_random_bits_are_jaxs_own(key):
             b,
         )
 
-    expected = jax.vmap(draws)(jax.random.split(key, 4))
+    expected = unrolled.stacked([draws(own) for own in jax.random.split(key, 4)])
     assert_close(fn.Stack(draws, 4, key=key).map(lambda layer: layer), expected)
 
 

@@ -149,3 +149,24 @@ def test_a_trainer_works_inside_loops_and_transforms():
     assert trained(jnp.float32(8), 0.0) == 1
     assert jax.jit(jax.grad(trained, (0, 1)))(8.0, 0.0) == (0.125, 0.875)
     assert jax.vmap(trained, (0, None))(jnp.array([8.0, 16.0]), 0.0).tolist() == [1, 2]
+
+
+def test_a_used_trainer_obeys_jaxs_settings_as_jit_does():
+    def loss(w):
+        precise = jax.config.jax_default_matmul_precision == "highest"
+        return w * precise + (jnp.ones(2) + jnp.ones((1, 2))).sum() * 0
+
+    with jax.numpy_rank_promotion("allow"):
+        trainer = fn.Trainer(jnp.ones(()), optax.sgd(0.0), loss).fit([()], progress=False)
+        losses = lambda: [
+            trainer.step()[1]["loss"],
+            trainer.evaluate([()])["loss"],
+            trainer.fit([()], progress=False).history["loss"][0],
+        ]
+        assert losses() == [1, 1, 1]
+        with jax.default_matmul_precision("bfloat16"):
+            assert losses() == [0, 0, 0]
+        with compilations(at_most=0):
+            assert losses() == [1, 1, 1]
+    with pytest.raises(ValueError, match="rank_promotion"):
+        trainer.step()

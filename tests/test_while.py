@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import funcnets as fn
+from funcnets.loops import trace
 from funcnets.testing import assert_close, compilations, unrolled
 from funcnets.testing._check import total
 from funcnets.testing._layers import WIDTH
@@ -284,3 +285,17 @@ def test_a_key_in_the_carry():
 
     ours = lambda w: run(lambda *args: fn.repeat(*args, max_steps=5000), w)
     assert_close(jax.vmap(jax.grad(ours))(jnp.ones(2))[1], run(unrolled.repeat, 1.0))
+
+
+@pytest.mark.parametrize("options", [{}, {"reverse": True, "grad_steps": 5, "remat": True}])
+def test_a_traced_count_unrolls(options):
+    step = lambda w: lambda x, key: jnp.sin(w * x + jax.random.uniform(key))
+    ours = lambda w, n, k: fn.repeat(step(w), w, n, max_steps=11, key=KEY, unroll=k, **options)
+    equations = lambda k: trace(lambda n: ([ours(0.5, n, k)], None), 3)[0].equations()
+    sines = lambda k: sum(eqn.primitive.name == "sin" for eqn in equations(k))
+    assert sines(4) == 5 * sines(1)  # a block of four, and one for the rest
+    meaning = {name: x for name, x in options.items() if name != "remat"}
+    compiled = jax.jit(jax.value_and_grad(lambda w, n: ours(w, n, 4)))
+    for n in 0, 3, 4, 11:
+        python = lambda w, n=n: unrolled.repeat(step(w), w, n, key=KEY, **meaning)
+        assert_close(compiled(jnp.float32(0.5), n), jax.value_and_grad(python)(jnp.float32(0.5)))

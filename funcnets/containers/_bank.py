@@ -8,15 +8,18 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
 
 from ..loops import (
+    Calls,
     Editor,
     Stack,
     call_layer,
     check_key,
+    for_each,
     from_stored,
     key_first,
+    lift_key,
+    make_all,
     take_layers,
     update_layer,
-    vectorised,
 )
 from ..tree import check_index, fingerprint, is_traced, show_path, split
 from . import _padding
@@ -111,6 +114,7 @@ class Bank(eqx.Module, Generic[Entry]):
         if jnp.ndim(rows) == 0:
             return call_layer(self._masked(stack[rows], group, rows), key, x, *args, **kwargs)
         _check_batch(x, jnp.shape(rows))
+        key, args = lift_key(stack, key, args)
         entries, rebuild = take_layers(stack, rows, self._name())
         examples, skeleton = split(x)
 
@@ -119,7 +123,7 @@ class Bank(eqx.Module, Generic[Entry]):
             entry = self._masked(rebuild(arrays), group, row)
             return call_layer(entry, own_key, skeleton.fill(x), *args, **kwargs)
 
-        return eqx.filter_vmap(example)(entries, rows, examples, jnp.arange(jnp.shape(rows)[0]))
+        return for_each(example, entries, rows, examples, jnp.arange(jnp.shape(rows)[0]))
 
     def update(
         self, index: Index, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
@@ -276,6 +280,11 @@ def banks_in(model: PyTree) -> list[Directory]:
     return found
 
 
+def bank_of_groups(stacks: Sequence[Stack[Any]], group_of: Mapping[str, int]) -> Bank[Any]:
+    """Each stack holds the entries that are in its group, sorted by name."""
+    return _bank(Groups(tuple(stacks), Directory(tuple(group_of), tuple(group_of.values()))))
+
+
 def _bank(groups: Groups) -> Bank[Any]:
     return Bank(groups, ())  # pyright: ignore[reportArgumentType]
 
@@ -285,17 +294,25 @@ def _build(make: Callable[..., Any], names: Any, key: Any) -> Groups:
     specs = {name: (spec,) for name, spec in names.items()} if isinstance(names, Mapping) else {}
     names, make = check_names(names), key_first(make)
     check_key(key, "`fn.Bank`")
+    position = {name: i for i, name in enumerate(names)}
     same_spec: dict[Hashable, list[str]] = {}
-    for name in sorted(names):
+    for name in names:
         same_spec.setdefault(fingerprint(specs.get(name)), []).append(name)
 
-    def stack(own: list[str]) -> Stack[Any]:
+    def calls(own: list[str]) -> Calls:
         own_key = lambda code: jax.random.fold_in(jax.random.fold_in(key, code[0]), code[1])
         entry = lambda code: make(own_key(code), *specs.get(own[0], ()))
         codes = np.array([code(name) for name in own], np.uint32)
-        return from_stored(vectorised(entry, lambda: [jnp.asarray(codes)]), len(own))
+        return Calls(entry, lambda: [jnp.asarray(codes)], [position[name] for name in own])
 
-    return Groups.of(names, [(own, stack(own)) for own in same_spec.values()], {})
+    groups = list(map(sorted, same_spec.values()))
+    stacked, one_by_one = make_all(
+        (make, [specs.get(own[0]) for own in groups]), list(map(calls, groups))
+    )
+    if one_by_one:
+        return Groups.of(names, parts_of(dict(zip(names, one_by_one, strict=True))), {})
+    pairs = zip(groups, stacked, strict=True)
+    return Groups.of(names, [(own, from_stored(layers, len(own))) for own, layers in pairs], {})
 
 
 def _check_dict(entries: Any) -> Mapping[str, Any]:

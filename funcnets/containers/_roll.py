@@ -21,6 +21,7 @@ from ..loops import (
     from_stored,
     hide,
     hide_flags,
+    lift_key,
     merge_alike,
     reveal,
     step_layer,
@@ -86,6 +87,8 @@ class Rolled(Container):
     def __call__(
         self, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
     ) -> Any:
+        key, args = lift_key(self, key, args)
+
         def visit(x: PyTree, layer: Any, _: Any, key: Any) -> tuple[PyTree, None]:
             return apply_layer(layer, key, x, *args, **kwargs), None
 
@@ -99,6 +102,7 @@ class Rolled(Container):
         >>> [y.item() for y in fn.roll([jnp.square, jnp.square, jnp.negative]).activations(2.0)]
         [4.0, 16.0, -16.0]
         """
+        key, args = lift_key(self, key, args)
         visit = lambda x, layer, _, key: step_layer(layer, key, x, *args, **kwargs)[:1] * 2
         try:
             return list(self._walk(visit, x, None, key)[1])
@@ -116,6 +120,7 @@ class Rolled(Container):
         >>> rolled.update(jnp.array([[1.0], [3.0]]))[1][1].mean.item()
         2.5
         """
+        key, args = lift_key(self, key, args)
         call = step_layer if has_statistics(self) else update_layer
         visit = lambda x, layer, _, key: call(layer, key, x, *args, **kwargs)
         return self._walk(visit, x, None, key)
@@ -133,6 +138,7 @@ class Rolled(Container):
         >>> [x.item() for x in (y, *state)]
         [2, 9, 1]
         """
+        key, args = lift_key(self, key, args, first=2)
 
         def visit(x: PyTree, layer: Any, part: Any, key: Any) -> tuple[PyTree, Any]:
             return thread_layer(layer, key, x, part, *args, **kwargs)
@@ -192,6 +198,9 @@ class Rolled(Container):
         width = max((len(where) for where, _ in rows), default=0)
         lines = [f"  {where:{width}}  {what}" for where, what in rows]
         return "\n".join([f"{len(self)} layers rolled into {self._distinct()}:", *lines])
+
+    def _callees(self) -> list[Any]:
+        return list(map(_reveal, self._parts))
 
     def _distinct(self) -> int:
         """How many layers there are to compile."""

@@ -2,9 +2,10 @@
 
 import collections
 import dataclasses
+import difflib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -94,18 +95,17 @@ def compare(
     errors = (_error(a, b) for (_, a), (_, b) in zip(ours.output, theirs.output, strict=True))
     error = float(np.max(list(errors))) if forms[0] == forms[1] else np.inf
     if layer is None and not error <= rtol:
-        layer, cause = (
-            "output",
-            _unequal_calls(ours, theirs, paired)
-            or "every layer agrees, so the cause comes after the last",
-        )
+        last = "every layer agrees, so the cause comes after the last"
+        if theirs.padded:
+            last += ", or the result reads an RNN's outputs in the padding, where ours are zeros"
+        layer, cause = "output", _unequal_calls(ours, theirs, paired) or last
         if forms[0] != forms[1]:
             cause = f"our outputs have the keys and shapes {forms[0]}, but Flax's have {forms[1]}"
     differences = [
         *([cause] if cause else []),
         *itertools.islice(_weights(model, plan, rtol), 10),
         *dict.fromkeys(_settings(ours, theirs, twin)),
-        *_dropout(ours, theirs),
+        *itertools.islice(_dropout(ours, theirs, paired), 1),
     ]
     return Comparison(layer, tuple(differences), error)
 
@@ -201,28 +201,40 @@ def _comparable(name: str, value: Any) -> Any:
     return leaves[0] if len(set(leaves)) == 1 else leaves
 
 
-def _dropout(ours: Recording, theirs: Recording) -> Iterator[str]:
-    """Dropout has no arrays to be paired by, so the rates are compared in running order."""
+class _Dropout(NamedTuple):
+    path: Parts
+    rate: float
+    after: tuple[Parts, int] | None  # Flax's layer that ran last, and how often it has by then
 
-    def rates(side: Recording) -> list[tuple[Parts, float]]:
-        called = ((call.path, side.modules[call.path]) for call in side.calls)
-        found = (
-            (path, x.rate)
-            for path, x in called
-            if type(x).__name__ == "Dropout" and hasattr(x, "rate")
-        )
-        return [(path, rate) for path, x in found if (rate := _rate(x, path))]
 
-    for own, other in itertools.zip_longest(rates(ours), rates(theirs), fillvalue=((), 0.0)):
-        if not np.isclose(own[1], other[1]):
-            where = f"{_ours(own[0])} has rate={own[1]}" if own[0] else "we have no further dropout"
-            there = (
-                f"Flax's {_theirs(other[0])} has rate={other[1]}"
-                if other[0]
-                else "Flax has no more"
-            )
-            yield f"{where}, but {there}"
-            return
+def _dropout(ours: Recording, theirs: Recording, twin: Mapping[Parts, Parts]) -> Iterator[str]:
+    """Dropout has no arrays to be paired by, so it is paired by the layer that it follows."""
+    sides = _dropouts(ours, twin), _dropouts(theirs, {path: path for path in twin.values()})
+    differ = lambda a, b: not (a and b and np.isclose(a.rate, b.rate))
+    if not any(itertools.starmap(differ, itertools.zip_longest(*sides))):
+        return
+    places = ([x.after for x in side] for side in sides)
+    for _, i, j, k, m in difflib.SequenceMatcher(None, *places, autojunk=False).get_opcodes():
+        for own, other in itertools.zip_longest(sides[0][i:j], sides[1][k:m]):
+            if differ(own, other):
+                where = own and f"{_ours(own.path)} has rate={own.rate}"
+                there = other and f"Flax's {_theirs(other.path)} has rate={other.rate}"
+                if own and other:
+                    yield f"{where}, but {there}"
+                else:
+                    yield f"{where or there}, but {'Flax has' if own else 'we have'} none there"
+
+
+def _dropouts(side: Recording, in_flax: Mapping[Parts, Parts]) -> list[_Dropout]:
+    found, after, calls = [], None, collections.Counter()
+    for call in side.calls:
+        module = side.modules[call.path]
+        if call.path in in_flax:
+            calls[in_flax[call.path]] += 1
+            after = in_flax[call.path], calls[in_flax[call.path]]
+        elif type(module).__name__ == "Dropout" and hasattr(module, "rate"):
+            found.append(_Dropout(call.path, _rate(module.rate, call.path), after))
+    return [x for x in found if x.rate]
 
 
 def _rate(rate: Any, path: Parts) -> float:

@@ -1,12 +1,13 @@
 """A Flax module without its variables, as a pure function of them."""
 
 import abc
+import functools
 import inspect
-import operator
 import sys
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+from jax.tree_util import DictKey, GetAttrKey
 from jaxtyping import PRNGKeyArray
 
 from ..tree import fingerprint
@@ -22,20 +23,33 @@ def is_nnx(x: Any) -> bool:
     return "flax.nnx" in sys.modules and isinstance(x, sys.modules["flax.nnx"].Pytree)
 
 
+def is_nnx_variable(x: Any) -> bool:
+    return "flax.nnx" in sys.modules and isinstance(x, sys.modules["flax.nnx"].Variable)
+
+
+Route = tuple[GetAttrKey | DictKey, ...]  # from a module to a method or a submodule
+CALL: Route = (GetAttrKey("__call__"),)
+
+
+def follow(module: Any, route: Route) -> Any:
+    step = lambda x, key: getattr(x, key.name) if isinstance(key, GetAttrKey) else x[key.key]
+    return functools.reduce(step, route, module)
+
+
 class Call(NamedTuple):
-    path: tuple[str, ...]  # of attributes, from the module to a method or submodule
+    route: Route
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     key: PRNGKeyArray | None
 
     def on(self, module: Any) -> Any:
-        return operator.attrgetter(".".join(self.path))(module)(*self.args, **self.kwargs)
+        return follow(module, self.route)(*self.args, **self.kwargs)
 
     def takes(self, module: Any, name: str) -> bool:
         """Whether the method has a parameter of this name, that the arguments leave open."""
         try:
-            target: Callable[..., Any] = operator.attrgetter(".".join(self.path))(module)
-        except AttributeError:  # Linen makes its submodules only once it is bound
+            target: Callable[..., Any] = follow(module, self.route)
+        except (AttributeError, LookupError):  # Linen makes its submodules only once it is bound
             return False
         parameters = inspect.signature(target).parameters
         is_open = name not in list(parameters)[: len(self.args)]
@@ -63,6 +77,14 @@ class Definition(abc.ABC):
     @abc.abstractmethod
     def module(self, variables: Collections, inference: bool | None) -> Any:
         """The Flax module. An NNX one holds the variables."""
+
+    @abc.abstractmethod
+    def bound(self, variables: Collections, inference: bool | None) -> Any:
+        """The Flax module, with its submodules and their variables in reach."""
+
+    @abc.abstractmethod
+    def paths_in(self, bound: Any, part: Any) -> set[tuple[Any, ...]]:
+        """Where the variables of a submodule of `bound` lie, within each collection."""
 
     @abc.abstractmethod
     def run(

@@ -1,5 +1,4 @@
 import itertools
-import operator
 from typing import Any
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 from ..loops import trace
 from ..tree import fingerprint, split
 from ._definition import Call, Collections, Definition
+from ._writes import first_written
 
 
 class NNX(Definition):
@@ -44,6 +44,15 @@ class NNX(Definition):
             module.eval() if inference else module.train()
         return module
 
+    def bound(self, variables: Collections, inference: bool | None) -> Any:
+        return self.module(variables, inference)
+
+    def paths_in(self, bound: Any, part: Any) -> set[tuple[Any, ...]]:
+        from flax import nnx
+
+        own = {id(x) for _, x in nnx.iter_graph(part)}
+        return {path for path, x in nnx.iter_graph(bound) if id(x) in own}
+
     def run(
         self, call: Call, variables: Collections, mutable: list[str], inference: bool | None
     ) -> Any:
@@ -63,28 +72,35 @@ class NNX(Definition):
     def _run(
         self, call: Call, variables: Any, mutable: Any, inference: Any, stand_in: Any = None
     ) -> Any:
-        from flax import nnx
+        def run(variables: Collections) -> tuple[Any, Collections]:
+            from flax import nnx
 
-        module = self.module(variables, inference, stand_in if call.key is None else call.key)
-        if call.key is not None and "rngs" not in call.kwargs and call.takes(module, "rngs"):
-            call = call.passing(rngs=nnx.Rngs(jax.random.fold_in(call.key, len(self.streams))))
-        graph, before = fingerprint(_split(module)[0]), collections_of(module)
-        out, after = call.on(module), collections_of(module)
-        # NNX's transforms hand back new arrays for old, so that counts only if there is no result.
-        fixed = [
-            jax.tree.leaves([x[name] for name in before if name not in mutable])
-            for x in (before, after)
-        ]
-        if graph != fingerprint(_split(module)[0]) or (
-            out is None and any(map(operator.is_not, *fixed))
-        ):
-            raise TypeError(
-                f"`{'.'.join(call.path)}` changes the attributes or parameters of {self.name}, but "
-                "a wrapped module is pure. Call it before `wrap`, or on `wrapped.module`, and wrap "
-                "that. For `eval`, use `eqx.nn.inference_mode`. Keep what each call changes in an "
-                "`nnx.Variable`."
-            )
+            module = self.module(variables, inference, stand_in if call.key is None else call.key)
+            own = call
+            if call.key is not None and "rngs" not in call.kwargs and call.takes(module, "rngs"):
+                own = call.passing(rngs=nnx.Rngs(jax.random.fold_in(call.key, len(self.streams))))
+            graph = fingerprint(_split(module)[0])
+            out = own.on(module)
+            if graph != fingerprint(_split(module)[0]):
+                raise self._not_pure(call, "the attributes")
+            return out, collections_of(module)
+
+        out, after = run(variables)
+        fixed = lambda tree: {name: x for name, x in tree.items() if name not in mutable and x}
+        rerun = lambda new: fixed(run(variables | new)[1])
+        if path := first_written(fixed(variables), fixed(after), rerun):
+            name = jax.tree_util.keystr(path[1:], simple=True, separator="/")
+            raise self._not_pure(call, f"`{name}`")
         return out, after
+
+    def _not_pure(self, call: Call, what: str) -> TypeError:
+        method = jax.tree_util.keystr(call.route).removeprefix(".")
+        return TypeError(
+            f"`{method}` changes {what} of {self.name}, but a wrapped module is pure. Call it "
+            "before `wrap`, or on `wrapped.module`, and wrap that. For `eval`, use "
+            "`eqx.nn.inference_mode`. Keep what each call changes in an `nnx.Variable` that is no "
+            "`nnx.Param`, and leave that `mutable`."
+        )
 
 
 def collections_of(module: Any) -> Collections:

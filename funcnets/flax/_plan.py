@@ -25,7 +25,6 @@ class Link(NamedTuple):
     axes: range
     change: Callable[[Any], Any] | None
     dtype: Any
-    exported: bool
 
     def layer_of(self, array: np.ndarray) -> np.ndarray:
         """A view, for reading or writing."""
@@ -110,8 +109,6 @@ class Plan:
         source, parts, prefixes = self.source, (), [("step",)]
         if section == "model":
             parts, prefixes = parts_of(rest), [()]
-        elif section == "entries":  # each entry starts from Flax's one count
-            prefixes = [("opt_state", *rest.rpartition(".")[2].split("/"))]
         elif section == "opt_state":
             own = name.split(".")
             cut = next(
@@ -121,8 +118,10 @@ class Plan:
                 parts_of(".".join(own[cut:])),
                 [tuple(own[:cut]), (*own[:cut], "params")],
             )
-        # A dropout rate, a wrapped module's cache and a trainer's key are not Flax's to give.
-        ours = name.endswith("rate.value") or ".collections.cache." in name or section == "key"
+        # A dropout rate, a wrapped module's cache, and a trainer's key and the counts of single
+        # arrays are not Flax's to give.
+        ours = name.endswith("rate.value") or ".collections.cache." in name
+        ours = ours or section in ("key", "counts")
         if ours or is_passing(parts):
             return None
         index = self.model if section == "model" else source.optimiser
@@ -168,9 +167,8 @@ class Plan:
             if axes is None or len(floats) > 1:
                 return self.problems.append(_misfit(x, theirs, array, lengths, axis))
             row = int(np.ravel_multi_index(x.layer, lengths)) if x.layer else None
-            exported = not x.name.startswith("entries.") or not self.is_trainer
-            self.links[x.name] = Link(path, row, axes, change, x.kind.dtype, exported)
-            covered += math.prod(x.kind.shape) * exported
+            self.links[x.name] = Link(path, row, axes, change, x.kind.dtype)
+            covered += math.prod(x.kind.shape)
         if covered != (size := math.prod(array.shape)):
             names = ", ".join(x.name for x in wanted[:3]) + ", ..." * (len(wanted) > 3)
             self.problems.append(

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from ..train import Contents, Filler, Stored, Tensor, by_name, is_array, named_leaves
+from ..train import Contents, Filler, Stored, Tensor, by_name, is_array, named_leaves, restore
 from ._plan import Plan
 from ._read import read_checkpoint
 from ._rules import Rule, Rules
@@ -45,7 +45,7 @@ def port(
         ignore,
     )
     plan.check("port")
-    tree = (filler := Filler(Contents(Ported(plan, once=True), {}, False))).fill(like, ())
+    tree = restore(filler := Filler(Contents(Ported(plan, once=True), {}, False)), like)
     if filler.unfilled:
         raise ValueError(
             f"{filler.unfilled[0]} is not ported, and `like` has only its shape. Build `like` with "
@@ -74,7 +74,7 @@ def export(
     plan.check("export")
     arrays: dict[Parts, np.ndarray] = {}
     for name, array in layers_of(model):
-        if (link := plan.links.get(name)) and link.exported:
+        if link := plan.links.get(name):
             old = source.arrays[link.path]
             if link.path not in arrays:
                 arrays[link.path] = np.zeros(old.shape, old.dtype)

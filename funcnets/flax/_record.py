@@ -31,6 +31,7 @@ class Recording(NamedTuple):
     output: list[tuple[tuple[Any, ...], np.ndarray]]  # each array, with the dict keys on its path
     calls: list[Call]  # in the order in which they end
     modules: dict[Parts, Any]
+    padded: bool = False  # the calls are of a run with zeros for an RNN's outputs in the padding
 
 
 def record_ours(model: PyTree, run: Callable[[Any], Any]) -> Recording:
@@ -91,37 +92,68 @@ def _probed(cls: Any) -> type:
     return probed
 
 
+class _FlaxCalls:
+    """Flax's RNN leaves its outputs in the padding undefined. They are recorded as ours are."""
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.padded = False
+
+    def finish(self, path: Parts, module: Any, args: Any, kwargs: Any, out: Any) -> Any:
+        is_rnn = any(c.__name__ == "RNN" and "flax" in c.__module__ for c in type(module).__mro__)
+        if is_rnn and kwargs.get("seq_lengths") is not None:
+            self.padded, out = True, _without_padding(module, kwargs, out)
+        return _told(lambda _, *arrays: self.calls.append(Call(path, *arrays)), 0.0, args, out)
+
+
 def record_flax(wrapped: Wrapped, run: Callable[[Any], Any]) -> Recording:
-    calls, modules = [], {}
-    note = lambda path, _, *arrays: calls.append(Call(path, *arrays))
+    seen, modules = _FlaxCalls(), {}
     if is_linen(module := wrapped.module):
         import flax.linen
 
         def intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
             out = call(*args, **kwargs)
-            if context.method_name == "__call__":
-                modules[context.module.path] = context.module
-                out = _told(functools.partial(note, context.module.path), 0.0, args, out)
-            return out
+            if context.method_name != "__call__":
+                return out
+            modules[context.module.path] = context.module
+            return seen.finish(context.module.path, context.module, args, kwargs, out)
 
         with flax.linen.intercept_methods(intercept):
-            return Recording(_finished(run(wrapped)), calls, modules)
-    from flax import nnx
+            output = _finished(run(wrapped))
+    else:
+        from flax import nnx
 
-    for path, part in list(nnx.iter_graph(module)):
-        if isinstance(part, nnx.Module) and callable(part):
-            modules[path := tuple(map(str, path))] = part
-            part.__class__ = _probed_nnx(type(part))
-            part._note = functools.partial(note, path)  # pyright: ignore[reportAttributeAccessIssue]
-    mutable = wrapped.stats.collections if wrapped.stats else ()
-    return Recording(_finished(run(wrap(module, mutable=mutable))), calls, modules)
+        for path, part in list(nnx.iter_graph(module)):
+            if isinstance(part, nnx.Module) and callable(part):
+                modules[path := tuple(map(str, path))] = part
+                part.__class__ = _probed_nnx(type(part))
+                part._finish = functools.partial(seen.finish, path)  # pyright: ignore[reportAttributeAccessIssue]
+        mutable = wrapped.stats.collections if wrapped.stats else ()
+        output = _finished(run(wrap(module, mutable=mutable)))
+    output = _finished(run(wrapped)) if seen.padded else output
+    return Recording(output, seen.calls, modules, seen.padded)
+
+
+def _without_padding(rnn: Any, kwargs: Any, out: Any) -> Any:
+    option = lambda name: getattr(rnn, name) if kwargs.get(name) is None else kwargs[name]
+    lengths = jnp.asarray(kwargs["seq_lengths"])
+    time = 0 if option("time_major") else lengths.ndim
+
+    def zeroed(y: Any) -> Any:
+        others = {time, *range(lengths.ndim + 1, y.ndim)}
+        steps = jax.lax.broadcasted_iota(lengths.dtype, y.shape, time)
+        return jnp.where(steps < jnp.expand_dims(lengths, sorted(others)), y, 0)
+
+    if option("return_carry"):
+        return out[0], jax.tree.map(zeroed, out[1])
+    return jax.tree.map(zeroed, out)
 
 
 @functools.cache
 def _probed_nnx(cls: Any) -> type:
     @functools.wraps(cls.__call__)
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return _told(self._note, 0.0, args, cls.__call__(self, *args, **kwargs))
+        return self._finish(self, args, kwargs, cls.__call__(self, *args, **kwargs))
 
     return type(cls)(cls.__name__, (cls,), {"__call__": __call__})
 

@@ -1,16 +1,38 @@
 """A Flax module as an Equinox one."""
 
-import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
+import jax
+from jax.tree_util import DictKey, GetAttrKey
 from jaxtyping import PRNGKeyArray
 
 from ..loops import check_key
-from ..tree import Constant, Fixed, Statistics, converts, thaw, unwrap
+from ..tree import (
+    Caller,
+    Constant,
+    Fixed,
+    Skeleton,
+    Statistics,
+    converts,
+    fingerprint,
+    is_frozen,
+    thaw,
+    unwrap,
+)
 from . import _linen, _nnx
-from ._definition import Call, Collections, Definition, is_linen, is_nnx
+from ._definition import (
+    CALL,
+    Call,
+    Collections,
+    Definition,
+    Route,
+    follow,
+    is_linen,
+    is_nnx,
+    is_nnx_variable,
+)
 
 
 def wrap(
@@ -63,11 +85,12 @@ class Changing(Statistics):
 
 
 @converts("inference", lambda x: Fixed(x) if x is None or type(x) is bool else x)
-class Wrapped(eqx.Module):
+class Wrapped(Caller):
     """What `wrap` returns. `module` and `variables` give the Flax objects back.
 
     `eqx.nn.inference_mode` calls `eval` on an NNX module. A Linen one is told its mode as before,
-    for which the flag is at hand: `model(x, train=not model.inference)`.
+    for which the flag is at hand: `model(x, train=not model.inference)`. If it goes on training in
+    inference mode, that is an error.
 
     >>> import flax.linen as nn
     >>> wrapped = fn.flax.wrap(nn.Dense(2), nn.Dense(2).init(jax.random.key(0), jnp.ones(4)))
@@ -94,12 +117,15 @@ class Wrapped(eqx.Module):
         return self._definition.module(self.variables, unwrap(self.inference))
 
     def __call__(self, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any) -> Any:
-        return self._run(Call(("__call__",), args, kwargs, key))
+        return self._run(Call(CALL, args, kwargs, key))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in Wrapped.__annotations__ or hasattr(Wrapped, name):
             raise AttributeError(name)
-        return _attribute(self, (name,))
+        return _attribute(self, (GetAttrKey(name),))
+
+    def _callees(self) -> list[Any]:
+        return [self.module]
 
     def _run(self, call: Call) -> Any:
         if call.key is not None and call.takes(self.module, "key"):
@@ -121,24 +147,82 @@ class Wrapped(eqx.Module):
         return out, eqx.tree_at(lambda wrapped: wrapped.stats, self, stats)
 
 
-class Method(eqx.Module):
-    """A method or submodule of a wrapped module."""
+class Part(Caller):
+    """A submodule of a wrapped module, or a method. Its leaves are that submodule's arrays alone.
 
-    _owner: Wrapped
-    _path: tuple[str, ...] = eqx.field(static=True)
+    It is called through the whole module, whose other arrays it holds as a closure would.
+    """
+
+    _own: Wrapped  # with None for the other arrays
+    _rest: "_Rest" = eqx.field(static=True)
+    _route: Route = eqx.field(static=True)
 
     def __call__(self, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any) -> Any:
-        return self._owner._run(Call(self._path, args, kwargs, key))
+        return self._whole()._run(Call(self._route, args, kwargs, key))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return _attribute(self._owner, (*self._path, name))
+        return _attribute(self._whole(), (*self._route, GetAttrKey(name)))
+
+    def _callees(self) -> list[Any]:
+        return [follow(_bound(self._whole()), self._route)]
+
+    def _whole(self) -> Wrapped:
+        return self._rest.skeleton.fill(jax.tree.leaves(self._own, is_frozen))
 
 
-def _attribute(wrapped: Wrapped, path: tuple[str, ...]) -> Any:
-    module = wrapped.module
-    found = operator.attrgetter(".".join(path))(
-        module.bind(wrapped.variables) if is_linen(module) else module
-    )
-    return Method(wrapped, path) if callable(found) else found
+class _Rest:
+    def __init__(self, skeleton: Skeleton):
+        self.skeleton = skeleton
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Rest) and (
+            self is other or fingerprint(self.skeleton) == fingerprint(other.skeleton)
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.skeleton.treedef)
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+def _bound(wrapped: Wrapped) -> Any:
+    return wrapped._definition.bound(wrapped.variables, unwrap(wrapped.inference))
+
+
+def _attribute(wrapped: Wrapped, route: Route) -> Any:
+    bound = _bound(wrapped)
+    is_module = lambda x: is_linen(x) or is_nnx(x)
+
+    def shown(found: Any, route: Route) -> Any:
+        if is_nnx_variable(found):  # a write to it would be lost
+            return found.get_value()
+        if callable(found) or not isinstance(found, (Mapping, Sequence)) or isinstance(found, str):
+            return part(route) if callable(found) or is_module(found) else found
+        items = dict(found) if isinstance(found, Mapping) else dict(enumerate(found))
+        own = {key: shown(x, (*route, DictKey(key))) for key, x in items.items()}
+        if not is_module(found) and all(own[key] is x for key, x in items.items()):
+            return found
+        return own if isinstance(found, Mapping) else list(own.values())
+
+    def part(route: Route) -> Part:
+        nearest = (follow(bound, route[:end]) for end in reversed(range(len(route) + 1)))
+        paths = wrapped._definition.paths_in(bound, next(filter(is_module, nearest)))
+        leaves, treedef = jax.tree.flatten_with_path(wrapped, is_frozen)
+        is_own = [_lies_in(path, paths) for path, _ in leaves]
+        own, rest = (
+            [x if yes == wanted else None for (_, x), yes in zip(leaves, is_own, strict=True)]
+            for wanted in (True, False)
+        )
+        return Part(treedef.unflatten(own), _Rest(Skeleton(treedef, tuple(rest))), route)
+
+    return shown(follow(bound, route), route)
+
+
+def _lies_in(leaf: tuple[Any, ...], paths: set[tuple[Any, ...]]) -> bool:
+    """Whether a leaf of a Wrapped is under any of these paths within its collection."""
+    keys = tuple(key.key for key in leaf if isinstance(key, DictKey))
+    keys = keys if leaf[0] == GetAttrKey("params") else keys[1:]
+    return any(keys[:end] in paths for end in range(len(keys) + 1))

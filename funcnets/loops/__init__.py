@@ -1,8 +1,8 @@
 """The loop engine, the Stack that it reads and returns, and the loops built on it."""
 
 from ._stack import Stack, collect, from_stored, take_layers  # isort: skip
-from ._build import initialise, vectorised
-from ._container import apply_layer, call_layer, step_layer, thread_layer, update_layer
+from ._build import Calls, for_each, initialise, make_all, vmaps_exactly
+from ._container import apply_layer, call_layer, lift_key, step_layer, thread_layer, update_layer
 from ._edit import Editor
 from ._engine import Unstackable
 from ._failure import Result
@@ -19,7 +19,7 @@ from ._layers import (
     store_floats,
     zip_leaves,
 )
-from ._op import Op
+from ._op import Op, refuse_derivative, zeros
 from ._options import Remat, check_count, check_options
 from ._program import (
     Program,
@@ -45,6 +45,7 @@ from ._while import while_loop
 __all__ = [
     "ARITHMETIC",
     "Anderson",
+    "Calls",
     "Editor",
     "Op",
     "PerLayer",
@@ -67,6 +68,7 @@ __all__ = [
     "first_layer",
     "fixed_point",
     "fold",
+    "for_each",
     "from_stored",
     "hide",
     "hide_flags",
@@ -77,8 +79,11 @@ __all__ = [
     "key_first",
     "kind",
     "layer_outline",
+    "lift_key",
+    "make_all",
     "merge_alike",
     "operation",
+    "refuse_derivative",
     "repeat",
     "reveal",
     "scan",
@@ -92,7 +97,8 @@ __all__ = [
     "thread_layer",
     "trace",
     "update_layer",
-    "vectorised",
+    "vmaps_exactly",
     "while_loop",
+    "zeros",
     "zip_leaves",
 ]

@@ -1,24 +1,63 @@
-"""Makes the layers of a stack in one compiled call."""
+"""Makes the layers of a stack, or the entries of a bank, in one compiled call."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jax.extend.core import mapped_aval
+from jaxtyping import Array, PyTree
 
-from ..tree import split
+from ..tree import Skeleton, fingerprint, split
 from . import _layers, _xs
-from ._program import as_array, compile_once, trace
+from ._program import Program, as_array, compile_once, trace
+from ._purity import Surroundings
 from ._signature import check_key, key_first
 from ._static import Static
 from ._steps import NEEDS_PYTHON_VALUE
 from ._threefry import run_with_fused_bits
 
 _SMALL = 2**20
+
+
+class Calls(NamedTuple):
+    """`make(*(x[i] for x in arguments()))` for each `i`. Made inside, they save a compilation."""
+
+    make: Callable[..., Any]
+    arguments: Callable[[], list[Array]]
+    positions: Sequence[int]  # of these calls, in the Python loop that makes everything
+
+
+class _Trace(NamedTuple):
+    program: Program
+    consts: list[Any]
+    skeleton: Skeleton
+
+    def __call__(self, *arguments: Array) -> PyTree:
+        return self.skeleton.fill(self.program(*self.consts, *arguments))
+
+    def meaning(self) -> Hashable:
+        # Not the objects among its settings: the marker of a StateIndex is new in each call.
+        settings = tuple(_numbers_and_strings(fingerprint(self.skeleton)))
+        return self.program.identity(), fingerprint(self.consts), settings
+
+
+def _numbers_and_strings(nested: Any) -> Iterator[Any]:
+    if isinstance(nested, tuple):
+        yield from itertools.chain.from_iterable(map(_numbers_and_strings, nested))
+    elif isinstance(nested, (int, str, bytes)):
+        yield nested
+
+
+def _traced(f: Callable[..., PyTree], arrays: Any) -> _Trace:
+    """`f` on one example of each array."""
+    one = lambda x: mapped_aval(x.shape[0], 0, jax.typeof(x))
+    return _Trace(*trace(lambda *x: split(f(*x)), *jax.tree.map(one, arrays)))
 
 
 def layers(make: Callable[..., Any], n: int, xs: PyTree, key: Any) -> PyTree:
@@ -30,24 +69,27 @@ def layers(make: Callable[..., Any], n: int, xs: PyTree, key: Any) -> PyTree:
         )
     make = key_first(make)
     check_key(key, "`fn.Stack`")
-    if xs is None:
-        return vectorised(make, lambda: [jax.random.split(key, n)])
-    if isinstance(xs, (list, range)) or (type(xs) is tuple and all(map(np.isscalar, xs))):
-        xs = Static(xs)
-    inputs = _xs.read(xs, n, "n")
-    if inputs.statics:  # Python values cannot be batched
-        keys = jax.random.split(key, n)
-        slices = ([array[i] for array in inputs.arrays] for i in range(n))
-        return _layers.merge([make(keys[i], inputs.at(i, x)) for i, x in enumerate(slices)])
-    make_from_slices = lambda key, *x: make(key, inputs.at(0, x))
+    calls = Calls(make, lambda: [jax.random.split(key, n)], range(n))
+    if xs is not None:
+        if isinstance(xs, (list, range)) or (type(xs) is tuple and all(map(np.isscalar, xs))):
+            xs = Static(xs)
+        inputs = _xs.read(xs, n, "n")
+        if inputs.statics:  # Python values cannot be batched
+            keys = jax.random.split(key, n)
+            slices = ([array[i] for array in inputs.arrays] for i in range(n))
+            return _layers.merge([make(keys[i], inputs.at(i, x)) for i, x in enumerate(slices)])
+        arguments = lambda: [jax.random.split(key, n), *inputs.arrays]
+        calls = Calls(lambda key, *x: make(key, inputs.at(0, x)), arguments, range(n))
     try:
-        return vectorised(make_from_slices, lambda: [jax.random.split(key, n), *inputs.arrays])
+        stacked, one_by_one = make_all(make, [calls])
     except NEEDS_PYTHON_VALUE as error:
-        error.add_note(
-            "An array in `xs` reaches `make` traced. For Python values, pass `xs` as a list. If "
-            "they are sizes or other settings that differ, use `fn.roll(layers)`."
-        )
+        if xs is not None:
+            error.add_note(
+                "An array in `xs` reaches `make` traced. For Python values, pass `xs` as a list. "
+                "If they are sizes or other settings that differ, use `fn.roll(layers)`."
+            )
         raise
+    return stacked[0] if stacked else _layers.merge(one_by_one)
 
 
 def _is_layer(make: Any) -> bool:
@@ -58,11 +100,64 @@ def _is_layer(make: Any) -> bool:
     )
 
 
-def vectorised(
-    make: Callable[..., Any], arguments: Callable[[], list[PRNGKeyArray | Array]]
-) -> PyTree:
-    """`filter_vmap(make)(*arguments())`. The arguments are made inside, to save a compilation."""
-    return _layers.hide(initialise(lambda: eqx.filter_vmap(make)(*arguments())))
+def make_all(make: Any, groups: Sequence[Calls]) -> tuple[list[PyTree], list[PyTree]]:
+    """Each group's layers, stored as a Stack stores them. Or else all layers, in a list.
+
+    That list comes from the plain Python loop, which a `make` with side effects needs. They show
+    in its surroundings, or in a second trace that differs from the first. The calls that tell are
+    the first ones of that loop, so no number that they draw is lost.
+    """
+    surroundings = Surroundings(make)
+    in_order = [sorted(range(len(x.positions)), key=x.positions.__getitem__) for x in groups]
+    arguments = functools.cache(lambda g: groups[g].arguments())
+    begun: dict[tuple[int, int], Callable[..., PyTree]] = {}  # by group and call
+
+    def call(g: int, i: int) -> PyTree:
+        return begun.get((g, i), groups[g].make)(*(x[i] for x in arguments(g)))
+
+    def python_loop() -> tuple[list[PyTree], list[PyTree]]:
+        calls = ((at, g, i) for g, x in enumerate(groups) for i, at in enumerate(x.positions))
+        return [], [call(g, i) for _, g, i in sorted(calls)]
+
+    if any(in_order) and surroundings.hold_a_stream():
+        return python_loop()
+    if any(in_order) and surroundings.hold_a_key():
+        first = call(0, in_order[0][0])
+        begun[0, in_order[0][0]] = lambda *_: first
+        if surroundings.changed():
+            return python_loop()
+    traces: list[_Trace] = []
+    for g, (calls, rows) in enumerate(zip(groups, in_order, strict=True)):
+        types = jax.eval_shape(calls.arguments)
+        traces.append(once := _traced(calls.make, types))
+        if len(rows) > 0:
+            begun[g, rows[0]] = once
+            if g == 0 and surroundings.changed():
+                return python_loop()
+        if len(rows) > 1:
+            begun[g, rows[1]] = again = _traced(calls.make, types)
+            if again.meaning() != once.meaning():
+                return python_loop()
+    build = lambda once, calls: initialise(lambda: _mapped(once, calls.arguments()))
+    return [_layers.hide(build(*pair)) for pair in zip(traces, groups, strict=True)], []
+
+
+def for_each(f: Callable[..., PyTree], *arrays: PyTree) -> PyTree:
+    """`eqx.filter_vmap(f)(*arrays)`, but each example draws the numbers that it would alone."""
+    return _mapped(_traced(f, arrays), jax.tree.leaves(arrays))
+
+
+def _mapped(f: _Trace, arrays: list[Array]) -> PyTree:
+    program = functools.partial(f.program, *f.consts)
+    if vmaps_exactly(v.aval for eqn in f.program.equations() for v in eqn.invars):
+        return f.skeleton.fill(jax.vmap(program)(*arrays))
+    return f.skeleton.fill(jax.lax.map(lambda x: program(*x), arrays))
+
+
+def vmaps_exactly(types: Iterable[Any]) -> bool:
+    """Whether each key among these gives the same numbers under `vmap` as alone, as rbg's don't."""
+    is_key = lambda t: jnp.issubdtype(getattr(t, "dtype", bool), jax.dtypes.prng_key)
+    return all(t.dtype == jax.random.key_dtype("threefry2x32") for t in types if is_key(t))
 
 
 def initialise(make: Callable[[], PyTree]) -> PyTree:

@@ -7,11 +7,29 @@ import equinox as eqx
 from jaxtyping import PRNGKeyArray
 
 from ..tree import Container, has_statistics, outline, plain_type
-from ._signature import key_argument
+from ._signature import is_key, key_argument, names_key
+
+_KEY = object()  # stands among a layer's arguments where its key is to go
+
+
+def lift_key(
+    container: Any, key: PRNGKeyArray | None, args: tuple[Any, ...], first: int = 1
+) -> tuple[PRNGKeyArray | None, tuple[Any, ...]]:
+    """Takes a key that is given by position as `key=`. `args` start at the layers' `first`."""
+    for i, x in enumerate(args):
+        if is_key(x) and names_key(container, first + i):
+            if key is not None:
+                raise TypeError("The layers' `key` is given twice: by position, and as `key=`.")
+            return x, (*args[:i], _KEY, *args[i + 1 :])
+    return key, args
 
 
 def call_layer(layer: Any, key: PRNGKeyArray | None, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a layer, with the key if it takes one."""
+    for i in (i for i, x in enumerate(args) if x is _KEY):
+        if names_key(layer, i):
+            return layer(*args[:i], key, *args[i + 1 :], **kwargs)
+        return call_layer(layer, key, *args[:i], *args[i + 1 :], **kwargs)
     return layer(*args, **kwargs, **key_argument(layer, key, len(args)))
 
 

@@ -51,10 +51,12 @@ def run_stages(
     grad_steps: int | None = None,
     reverse: bool = False,
     remat: Remat = False,
+    unroll: int = 1,
 ) -> tuple[Arrays, Array, Array]:
     """Steps until `limit`, or until `decide(stage, carry)` is false. `wants` is its first answer.
 
-    Returns the carry, the number of steps, and the last answer.
+    Returns the carry, the number of steps, and the last answer. Only a loop without `decide` can
+    `unroll`: it takes as many whole blocks of steps as fit, and then the rest one by one.
     """
     check_no_manual_axes(
         jax.tree.leaves((consts, carry, wants, limit)), "a loop that stops on its own"
@@ -65,16 +67,23 @@ def run_stages(
         repeats = stage == len(programs) - 1
         stop = stop if repeats else jnp.minimum(stop, stage + 1)
 
-        def step(*flat: Array) -> Arrays:
+        def step(block: int, *flat: Array) -> Arrays:
             _, wants, i, *carry = flat[len(args) :]
-            call = checkpoint(programs[stage], remat, in_loop=True)
-            position = limit - 1 - i if reverse else i
-            carry = call(*flat[: len(args)], *(carry if repeats else ()), position)
+            call = checkpoint(programs[stage], remat, in_loop=block == 1)
+            for _ in range(block):
+                position = limit - 1 - i if reverse else i
+                carry, i = call(*flat[: len(args)], *(carry if repeats else ()), position), i + 1
             wants = wants if decide is None else decide(stage, carry)
-            return [wants & (i + 1 < stop), wants, i + 1, *carry]
+            return [wants & (i + block <= stop), wants, i, *carry]
+
+        def blocks(block: int, state: Arrays, most: int) -> Arrays:
+            goes_on = state[0] & (state[1] + block <= stop)
+            return iterate(functools.partial(step, block), args, [goes_on, *state], most)[1:]
 
         most = max(most, 1) if repeats else 1
-        return iterate(step, args, [state[0] & (state[1] < stop), *state], most)[1:]
+        if 1 < unroll <= most:
+            state, most = blocks(unroll, state, most // unroll), unroll - 1
+        return blocks(1, state, most)
 
     state = [wants, jnp.int32(0), *carry]
     for stage, args in enumerate(consts):

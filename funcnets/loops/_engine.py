@@ -12,7 +12,7 @@ from . import _padding
 from ._execute import Layout, Piece, execute
 from ._failure import as_steps, spoil_outside
 from ._op import check_no_manual_axes
-from ._options import MAX_UNROLLED, Remat, check_options
+from ._options import Remat, check_options, check_unrolled
 from ._patches import apply_patch, find_patches
 from ._plan import plan
 from ._program import as_array, compile_once
@@ -49,11 +49,7 @@ def run(
     check_options(remat, unroll)
     if inputs.blank and inputs.length == 0:
         return init, None
-    if (inputs.length if unroll is True else min(unroll, inputs.length)) > MAX_UNROLLED:
-        raise ValueError(
-            f"`unroll={unroll}` would write out more than {MAX_UNROLLED:,} steps. "
-            "Pass a small number, such as `unroll=8`."
-        )
+    check_unrolled(unroll, inputs.length)
     padded = valid is not None
     if padded:
         valid, remat = as_steps(valid, "valid", inputs.length), remat or _padding.DEFAULT_REMAT

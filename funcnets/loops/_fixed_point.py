@@ -24,6 +24,7 @@ from ._op import (
     select,
 )
 from ._program import Program, compile_once
+from ._rounding import inner_rounding
 from ._signature import check_body
 from ._solvers import Anderson, Solver, largest
 
@@ -52,8 +53,11 @@ def fixed_point(
 
     Derivatives are those of the exact fixed point, found by a second solve in constant memory.
     `solver` may be a `fn.Anderson` or an Optimistix solver. The default tolerances suit each
-    leaf's dtype. A solve that fails raises. With `throw=False`, `converged` is then false, and
-    derivatives are NaN.
+    leaf's dtype. Where `f` rounds more coarsely than that, as products in bfloat16 or TF32 do, the
+    iteration also ends once it improves no further and that rounding explains what is left.
+
+    A solve that fails raises. With `throw=False`, `converged` is then false, and derivatives are
+    NaN.
 
     >>> solve = lambda a: fn.fixed_point(lambda z: a * z + 1, 0.0).value
     >>> round(solve(0.5).item(), 3), round(jax.grad(solve)(0.5).item(), 3)
@@ -71,6 +75,8 @@ def fixed_point(
     if not z:  # Python values that `f` leaves as they are
         return Result(init, jnp.int32(1), jnp.array(True))
     check_no_manual_axes([*step.consts, *z], "`fn.fixed_point`")
+    if rtol is None:
+        method = method._replace(noise=inner_rounding(step.program, len(step.consts)))
     problem = _Problem(step.program, len(step.consts), method, bool(throw))
     solve = compile_once(problem.solve, [step.program], problem.settings, (step.consts, z))
     out, failed, excess = solve(step.consts, z)

@@ -139,6 +139,17 @@ def batch_max(x: Array) -> Array:
     return Op(lambda x: [x], [jax.typeof(x)], None, "batch_max", batch=rule)(x)[0]
 
 
+def refuse_derivative(x: Any, why: str) -> Any:
+    """`x`, which raises if it is differentiated."""
+
+    def refuse(*_: Any) -> Any:
+        raise NotImplementedError(why)
+
+    if not eqx.is_inexact_array(x):
+        return x
+    return Op(lambda x: [x], [jax.typeof(x)], None, why, jvp=refuse)(x)[0]
+
+
 def zeros(kind: Any) -> Array:
     """Zeros of an abstract type, its sharding included."""
     if jnp.issubdtype(kind.dtype, jax.dtypes.prng_key):

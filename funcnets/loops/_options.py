@@ -24,6 +24,17 @@ def check_options(remat: Any, unroll: Any) -> None:
         check_count(unroll, "unroll", lowest=1)
 
 
+def check_unrolled(unroll: int, length: int) -> int:
+    """How many steps each iteration of a loop of at most this length writes out."""
+    steps = max(1, length if unroll is True else min(unroll, length))
+    if steps > MAX_UNROLLED:
+        raise ValueError(
+            f"`unroll={unroll}` would write out more than {MAX_UNROLLED:,} steps. "
+            "Pass a small number, such as `unroll=8`."
+        )
+    return steps
+
+
 def check_count(n: Any, name: str, lowest: int = 0) -> int:
     if is_traced(n):
         raise TypeError(

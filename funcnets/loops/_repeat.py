@@ -7,7 +7,7 @@ from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 from ..tree import fingerprint, is_traced
 from . import _dynamic, _engine, _xs
 from ._failure import as_steps, spoil_outside
-from ._options import Remat, check_count, check_options
+from ._options import Remat, check_count, check_options, check_unrolled
 from ._program import compile_once
 from ._signature import check_body
 
@@ -48,7 +48,9 @@ def repeat(
     keyed = _engine.with_keys(f, key)
     if max_steps is not None or is_traced(n):
         cap = _dynamic.check_cap(max_steps, "`fn.repeat` with a traced `n`")
-        return _repeat_up_to(keyed, init, as_steps(n, "n", cap), cap, grad_steps, reverse, remat)
+        options = {"grad_steps": grad_steps, "reverse": reverse, "remat": remat}
+        options["unroll"] = check_unrolled(unroll, cap)
+        return _repeat_up_to(keyed, init, as_steps(n, "n", cap), cap, options)
     n = check_count(n, "n")
     detached = 0 if grad_steps is None else max(n - grad_steps, 0)
     if n == 0:
@@ -69,21 +71,18 @@ def _repeat_up_to(
     init: Carry,
     n: Any,
     cap: int,
-    grad_steps: int | None,
-    reverse: bool,
-    remat: Remat,
+    options: dict[str, Any],
 ) -> Carry:
     carry, steps = _dynamic.trace_stages(f, init)
     programs = [step.program for step in steps]
 
     def run(consts: list[list[Array]], carry: list[Array], n: Array) -> list[Array]:
-        options = {"grad_steps": grad_steps, "reverse": reverse, "remat": remat}
         limit = jnp.minimum(n, cap)
         return _dynamic.run_stages(
             programs, consts, carry, cap, wants=jnp.array(True), limit=limit, **options
         )[0]
 
     args = [step.consts for step in steps], carry, n
-    settings = "repeat", cap, grad_steps, reverse, fingerprint(remat)
+    settings = "repeat", cap, fingerprint(options)
     carry = compile_once(run, programs, settings, args)(*args)
     return steps[-1].after.skeleton.fill(spoil_outside(carry, n, "n", cap))

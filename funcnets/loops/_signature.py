@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -10,14 +10,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from ..tree import outline
+from ..tree import Caller, outline
+
+
+def is_key(x: Any) -> bool:
+    """Whether it is one random key, typed or raw."""
+    if not eqx.is_array(x):
+        return False
+    typed = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return x.ndim == 0 if typed else (x.ndim == 1 and x.dtype == jnp.uint32)
 
 
 def check_key(key: Any, owner: str) -> None:
-    if eqx.is_array(key):
-        typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-        if key.ndim == 0 if typed else (key.ndim == 1 and key.dtype == jnp.uint32):
-            return
+    if is_key(key):
+        return
     raise TypeError(
         f"{owner} needs one random key, but `key` is {outline(key)!r}. "
         "Pass `key=jax.random.key(0)`."
@@ -60,12 +66,25 @@ def key_first(make: Callable[..., Any]) -> Callable[..., Any]:
     return make
 
 
+def names_key(f: Any, position: int) -> bool:
+    """Whether an argument at this position goes to a parameter named `key`, in `f` or within it."""
+    for owner in f, getattr(f, "__self__", None):
+        if isinstance(owner, Caller):
+            return any(names_key(callee, position) for callee in owner._callees())
+    parameters = list(_parameters(f).values())[position:][:1]
+    return any(p.name == "key" and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+
+
+def _parameters(f: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(f).parameters
+    except (TypeError, ValueError):  # built in, or not callable
+        return {}
+
+
 def _key_use(f: Any, positional: int) -> tuple[bool, bool]:
     """Whether `f` takes `key=`, and whether it needs it."""
-    try:
-        parameters = inspect.signature(f).parameters
-    except (TypeError, ValueError):  # built in, or not callable
-        return False, False
+    parameters = _parameters(f)
     key = parameters.get("key")
     if key is None or key.kind is key.VAR_KEYWORD:
         return any(p.kind is p.VAR_KEYWORD for p in parameters.values()), False

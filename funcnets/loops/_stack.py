@@ -18,7 +18,7 @@ from ..tree import (
     watch_outside,
 )
 from . import _build, _layers
-from ._container import apply_layer, call_layer, step_layer, thread_layer, update_layer
+from ._container import apply_layer, call_layer, lift_key, step_layer, thread_layer, update_layer
 from ._edit import Editor, with_layer
 from ._layers import PerLayer, Ranks, Stored, reveal
 from ._options import Remat, check_count, check_options
@@ -84,6 +84,7 @@ class Stack(Stored, Generic[Layer]):
         >>> fn.Stack.of([jnp.square] * 3)(2.0).item()
         256.0
         """
+        key, args = lift_key(self, key, args)
 
         def step(x: PyTree, layer: Any, key: PRNGKeyArray | None = None) -> tuple[PyTree, None]:
             return apply_layer(layer, key, x, *args, **kwargs), None
@@ -98,6 +99,7 @@ class Stack(Stored, Generic[Layer]):
         >>> fn.Stack.of([jnp.square] * 3).activations(2.0).tolist()
         [4.0, 16.0, 256.0]
         """
+        key, args = lift_key(self, key, args)
 
         def step(x: PyTree, layer: Any, key: PRNGKeyArray | None = None) -> tuple[PyTree, PyTree]:
             x, _ = step_layer(layer, key, x, *args, **kwargs)
@@ -118,6 +120,7 @@ class Stack(Stored, Generic[Layer]):
         >>> [norm.mean.item() for norm in norms]
         [2.0, 0.0]
         """
+        key, args = lift_key(self, key, args)
 
         def step(x: PyTree, layer: Any, key: PRNGKeyArray | None = None) -> tuple[PyTree, Any]:
             return update_layer(layer, key, x, *args, **kwargs)
@@ -139,6 +142,7 @@ class Stack(Stored, Generic[Layer]):
         >>> y.item(), state.tolist()
         (3, [9, 1, 2])
         """
+        key, args = lift_key(self, key, args, first=2)
 
         def step(x: PyTree, pair: Any, key: PRNGKeyArray | None = None) -> tuple[PyTree, Any]:
             return thread_layer(pair.stack, key, x, pair.state, *args, **kwargs)
@@ -236,10 +240,13 @@ class Stack(Stored, Generic[Layer]):
         def pick(x: Any) -> Any:
             if isinstance(x, PerLayer):
                 return _layers.store_floats([x.values[i] for i in picked] or x.values[:1])
-            return jax.tree.map(lambda a: rows(a) if eqx.is_array(a) else a, x)
+            return x
 
-        layers = jax.tree.map(pick, pick_marks(self, index)._checked(), is_leaf=_layers.is_slot)
-        return from_stored(layers, len(picked), self.remat, self.unroll)
+        # Apart, so that no array is ever under the frozen marks of other layers.
+        hollow = pick_marks(jax.tree.map(lambda _: 0, self), index)._layers
+        treedef = jax.tree.structure(jax.tree.map(pick, hollow, is_leaf=_layers.is_slot))
+        leaves = [rows(x) if eqx.is_array(x) else x for x in jax.tree.leaves(self._checked())]
+        return from_stored(treedef.unflatten(leaves), len(picked), self.remat, self.unroll)
 
     def _scan(self, step: Callable[..., Any], x: PyTree, xs: PyTree, key: Any) -> tuple[Any, Any]:
         if key is not None:
@@ -248,6 +255,9 @@ class Stack(Stored, Generic[Layer]):
 
     def _with(self, layers: PyTree) -> "Stack[Any]":
         return from_stored(layers, self._length, self.remat, self.unroll)
+
+    def _callees(self) -> list[Any]:
+        return [reveal(self._layers, lambda floats: floats.values[0])]
 
     def _name(self) -> str:
         return f"a stack of {self._length} layers"

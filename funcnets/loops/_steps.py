@@ -16,7 +16,7 @@ from jaxtyping import Array, Int, PyTree
 from ..tree import ArrayType, Skeleton, split
 from . import _carry
 from ._carry import CarryType, split_carry
-from ._op import Op
+from ._op import refuse_derivative
 from ._options import MAX_DISTINCT_STEPS, MAX_NESTING, too_many_steps
 from ._program import Program, trace
 from ._xs import Inputs
@@ -103,18 +103,11 @@ def _makes_ref(jaxpr: Any) -> bool:
 
 def _without_derivative(body: Program) -> Program:
     """Inside a loop, JAX's gradient misses what is written to a reference made there."""
-
-    def refuse(*_: Any) -> Any:
-        raise NotImplementedError(
-            "A loop whose body calls `jax.new_ref` cannot be differentiated: JAX may give zeros. "
-            "Use an array and `.at[...].set`, or give that function a `jax.custom_vjp`."
-        )
-
-    def guard(x: Array) -> Array:
-        if not eqx.is_inexact_array(x):
-            return x
-        return Op(lambda x: [x], [jax.typeof(x)], None, "no derivative", jvp=refuse)(x)[0]
-
+    guard = lambda x: refuse_derivative(
+        x,
+        "A loop whose body calls `jax.new_ref` cannot be differentiated: JAX may give zeros. "
+        "Use an array and `.at[...].set`, or give that function a `jax.custom_vjp`.",
+    )
     return trace(lambda *args: (body(*map(guard, args)), None), *body.in_types)[0]
 
 

@@ -101,7 +101,9 @@ class MultiHeadAttention(eqx.Module):
             raise ValueError(
                 f"`init_cache` takes (*batch, max_length, {expected}), not {input_shape}."
             )
-        dtype = dtype or self.dtype or jax.tree.leaves(self.key)[0].dtype
+        # An adapter's arrays are wider than what it computes in.
+        projected = getattr(self.key, "dtype", None) or jax.tree.leaves(self.key)[0].dtype
+        dtype = dtype or self.dtype or projected
         empty = lambda: jnp.zeros((*batch, self.num_kv_heads, max_length, self.head_dim), dtype)
         return KVCache(empty(), empty(), jnp.int32(0))
 

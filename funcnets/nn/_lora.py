@@ -10,6 +10,7 @@ from jax.nn import initializers
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ..loops import Stack, check_key, collect
+from ..tree import is_frozen
 from ._common import (
     DType,
     Initializer,
@@ -65,11 +66,16 @@ class LoRA(eqx.Module):
         self.dtype = optional_dtype(dtype)
 
     def __call__(self, x: Float[ArrayLike, "..."]) -> Float[Array, "..."]:
-        base = self.base_module
+        base, linear = self.base_module, _innermost(self)
         h, a, b = promote(self.dtype, x, self.lora_a, self.lora_b)
-        axis = base.axis if isinstance(base, Linear) else tuple(range(1 - a.ndim, 0))
+        axis = linear.axis if isinstance(linear, Linear) else tuple(range(1 - a.ndim, 0))
         y = jnp.tensordot(contract(self, h, a, axis, None), b, axes=1)
         return y if base is None else y + base(x)
+
+
+def _innermost(layer: Any) -> Any:
+    """What is under a layer's adapters."""
+    return _innermost(layer.base_module) if isinstance(layer, LoRA) else layer
 
 
 def add_lora(
@@ -78,6 +84,7 @@ def add_lora(
     """Wraps each `Linear` of a model in a `LoRA`, inside stacks, banks and rolled lists too.
 
     `only` limits it to the layers in fields of these names. The model's outputs do not change.
+    A layer whose adapter is frozen gets another on top, and one whose adapter trains keeps that.
 
     >>> attention = fn.nn.MultiHeadAttention(2, 8, key=jax.random.key(0))
     >>> tuned = fn.nn.add_lora(attention, 2, key=jax.random.key(1), only=["query", "value"])
@@ -87,18 +94,22 @@ def add_lora(
     check_key(key, "`add_lora`")
     wanted = None if only is None else {only} if isinstance(only, str) else set(only)
     seen: list[set[str]] = []
+    added: list[set[str]] = []
 
     def adapt(layer: Any, names: set[str], key: PRNGKeyArray) -> Any:
         seen.append(names)
-        if isinstance(layer, LoRA) or not (wanted is None or wanted & names):
+        linear = _innermost(layer)
+        trains = isinstance(layer, LoRA) and not is_frozen(vars(layer)["lora_b"])
+        if trains or not isinstance(linear, Linear) or not (wanted is None or wanted & names):
             return layer
+        added.append(names)
         # Stored wide, since small updates vanish in 16 bits, but computed as the layer is.
         dtypes = {
-            "dtype": layer.dtype or layer.kernel.dtype,
-            "param_dtype": widened(layer.kernel.dtype),
+            "dtype": linear.dtype or linear.kernel.dtype,
+            "param_dtype": widened(linear.kernel.dtype),
         }
         return LoRA(
-            layer.in_features, rank, layer.out_features, base_module=layer, key=key, **dtypes
+            linear.in_features, rank, linear.out_features, base_module=layer, key=key, **dtypes
         )
 
     adapted = _map_linears(adapt, model, set(), key)
@@ -109,6 +120,11 @@ def add_lora(
     known = sorted(set().union(*seen))
     if missing := sorted((wanted or set()).difference(known)):
         raise ValueError(f"No Linear is in a field named {missing}. The names are {known}.")
+    if not added:
+        raise ValueError(
+            "These layers all have an adapter that trains, so there is none to add. Freeze the "
+            "model first, or fold its adapters in with `fn.nn.merge_lora`."
+        )
     return adapted
 
 
@@ -121,8 +137,9 @@ def merge_lora(model: Model) -> Model:
     """
 
     def merge(layer: Any, *_: Any) -> Any:
-        if not (isinstance(layer, LoRA) and isinstance(base := layer.base_module, Linear)):
+        if not (isinstance(layer, LoRA) and isinstance(_innermost(layer), Linear)):
             return layer
+        base = merge(layer.base_module)
         change = jnp.tensordot(layer.lora_a, layer.lora_b, axes=1).astype(base.kernel.dtype)
         return eqx.tree_at(lambda linear: linear.kernel, base, base.kernel + change)
 

@@ -72,7 +72,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     result = lambda *cell: "FAILED" if cell in failures else "ok" if cell in cells else "-"
     for row in ["", *args.only]:
         print(
-            f"{row:15}"
+            f"{row:17}"
             + "".join(f"{result(row, d) if row else d:11}" for d in args.dtypes).rstrip()
         )
     for (row, dtype), error in failures.items():

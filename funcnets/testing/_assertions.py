@@ -54,11 +54,11 @@ def assert_close(
     scale: float = 1.0,
     name: str = "",
 ) -> None:
-    """Equal leaves, shapes and dtypes, with each Stack as a list. It names the first that differs.
+    """Equal leaves, shapes and dtypes, with stacks as lists and banks as dicts.
 
-    Floats may differ by `rtol`, by default `tolerance(dtype, length)`, times the largest value of
-    the leaf, or times `scale` if that is more. NaN equals nothing. Static fields, and the types of
-    containers, are not compared.
+    It names the first leaf that differs. Floats may differ by `rtol`, by default `tolerance(dtype,
+    length)`, times the largest value of the leaf, or times `scale` if that is more. NaN equals
+    nothing. Static fields, and the types of containers, are not compared.
 
     >>> fn.testing.assert_close(fn.Stack.of([jnp.ones(2)]), [jnp.ones(2) + 1e-7])
     """

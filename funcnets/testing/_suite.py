@@ -10,17 +10,27 @@ import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from hypothesis import strategies as st
 
 from ..containers import Bank
-from ..loops import Stack, fold
-from ..train import Trainer, freeze, shard, unfreeze
-from . import strategies, unrolled
+from ..loops import Stack
+from . import strategies
 from ._assertions import assert_close, tolerance
 from ._check import check_once, settings
 from ._layers import Normalised
 from ._programs import LOOPS, TRANSFORMS, Program
+from ._training import (
+    OPTIMISERS,
+    Run,
+    SparseRun,
+    frozen_stack,
+    masked_run,
+    numbers,
+    runs,
+    sparse_run,
+    sparse_runs,
+    steps,
+)
 
 DTYPES = "float32", "float64", "bfloat16", "complex64"
 
@@ -89,85 +99,6 @@ def _indices(index: int, dtype: Any) -> None:
             )
 
 
-_OPTIMISERS = {
-    "AdamW": lambda: optax.adamw(
-        0.05, eps=1e-3, weight_decay=1.0, mask=lambda tree: jax.tree.map(lambda x: x.ndim > 1, tree)
-    ),
-    "LAMB": lambda: optax.lamb(0.05, eps=1e-3, weight_decay=0.1),
-    "Adafactor": lambda: optax.adafactor(0.05, min_dim_size_to_factor=2),
-}
-_CLIP = 0.1
-
-
-def _numbers(seed: int, dtype: Any, *shape: int) -> Any:
-    return jnp.asarray(np.random.default_rng(seed).uniform(-1, 1, shape), dtype)
-
-
-def _dense(seed: int, dtype: Any) -> dict[str, Any]:
-    return {"w": _numbers(seed, dtype, 8, 8) / 2, "b": _numbers(seed + 99, dtype, 8)}
-
-
-def _apply(x: Any, layer: Any) -> Any:
-    return jnp.tanh(x @ layer["w"] + layer["b"][None])
-
-
-def _clipped(name: str) -> Any:
-    return optax.chain(optax.clip_by_global_norm(_CLIP), _OPTIMISERS[name]())
-
-
-def _training(case: Any, dtype: Any, mesh: Any = None, split: bool = False) -> None:
-    """A partly frozen stack trains as its list does, with the frozen layers left out."""
-    name, frozen = case
-    layers = [_dense(i, dtype) for i in range(len(frozen) + 1)]
-    batches = [(_numbers(i, dtype, 8, 8),) for i in range(3)]
-    loss = lambda loop: lambda layers, x: (loop(_apply, x, layers) ** 2).sum()
-    stack = freeze(Stack.of(layers), lambda s: [s[i] for i, still in enumerate(frozen) if still])
-    trainer = Trainer(shard(stack, mesh) if split else stack, _clipped(name), loss(fold), mesh=mesh)
-    actual = jax.device_get(unfreeze(trainer.fit(batches, progress=False).model))
-    trained = [dict.fromkeys("wb", not still) for still in [*frozen, False]]
-    expected = unrolled.train(_clipped(name), layers, loss(unrolled.fold), batches, trained)
-    assert_close(actual, expected, length=100 * len(layers), name="layers")
-
-
-def _steps(case: Any, dtype: Any) -> None:
-    """Small steps pack their arrays, and large ones update each layer in the backward loop."""
-    name, width, donate, passes = case
-    layers = [
-        {"w": _numbers(i, dtype, width, width) / width**0.5, "b": _numbers(i + 99, dtype, width)}
-        for i in range(4)
-    ]
-    batches = [(_numbers(i, dtype, 4, width),) for i in range(4)]
-
-    def loss(loop: Any, model: Any, x: Any) -> Any:
-        for _ in range(passes):
-            x = loop(_apply, x, model[0])
-        return (_apply(x, model[1]) ** 2).sum()
-
-    model, ours = (Stack.of(layers), layers[0]), functools.partial(loss, fold)
-    trainer = Trainer(model, _OPTIMISERS[name](), ours, donate=donate)
-    for batch in batches[:3]:
-        trainer, _ = trainer.step(*batch)
-    actual = trainer.fit(batches[3:], progress=False).model
-    plain = functools.partial(loss, unrolled.fold)
-    expected = unrolled.train(_OPTIMISERS[name](), (layers, layers[0]), plain, batches)
-    assert_close(actual, expected, length=100 * len(layers) * width, name="model")
-
-
-def _bank_training(case: Any, dtype: Any) -> None:
-    """Each entry trains as a module of its own, which is stepped only when it is used."""
-    name, schedule = case
-    parts = {part: _dense(i, dtype) for i, part in enumerate(["core", *"fedcba"])}
-    x, batches = _numbers(0, dtype, 2, 8), [(list(names),) for names in schedule]
-    error = lambda core, entry: (_apply(_apply(x, core), entry) ** 2).sum()
-    model = parts["core"], Bank.of({part: parts[part] for part in "fedcba"})
-    loss = lambda m, ids: jax.vmap(lambda id: error(m[0], m[1][id]))(ids).sum()
-    core, bank = Trainer(model, _clipped(name), loss).fit(batches, progress=False).model
-    plain = lambda parts, names: sum(error(parts["core"], parts[n]) for n in names)
-    used = lambda names: ["core", *names]
-    expected = unrolled.train_parts(_OPTIMISERS[name](), parts, plain, batches, used, _CLIP)
-    assert_close({"core": core, **bank}, expected, length=100 * len(batches), name="parts")
-
-
 def mesh_devices() -> list[Any]:
     """Up to eight of this kind of device, or where there is just one, the CPU's simulated ones."""
     return (jax.devices() if jax.device_count() > 1 else jax.devices("cpu"))[:8]
@@ -175,24 +106,23 @@ def mesh_devices() -> list[Any]:
 
 def _on_a_mesh(case: Any, dtype: Any) -> None:
     devices = mesh_devices()
-    _training(case[1:], dtype, jax.sharding.Mesh(devices, ("devices",)), case[0])
+    frozen_stack(case[1:], dtype, jax.sharding.Mesh(devices, ("devices",)), case[0])
 
 
 def _sharded_program(program: Program, dtype: Any) -> None:
     """Examples that stop at different steps, each on its own device."""
     devices = mesh_devices()
     mesh = jax.sharding.Mesh(devices, ("devices",), (jax.sharding.AxisType.Auto,))
-    xs, tags = _numbers(0, dtype, len(devices), 3), np.arange(len(devices), dtype=np.int32)
-    w, key = _numbers(1, dtype, 3), jax.random.key(0)
+    xs, tags = numbers(0, dtype, len(devices), 3), np.arange(len(devices), dtype=np.int32)
+    w, key = numbers(1, dtype, 3), jax.random.key(0)
     run = jax.jit(jax.vmap(lambda x, tag: program.function(True)(x, w, tag, key)))
     actual = run(*jax.device_put((xs, tags), jax.NamedSharding(mesh, jax.P("devices"))))
     expected = [program.function(False)(x, w, tag, key) for x, tag in zip(xs, tags, strict=True)]
     assert_close(jax.device_get(actual), jnp.stack(expected), tolerance(dtype, program.length()))
 
 
-_optimisers = lambda: st.sampled_from(list(_OPTIMISERS))
+_optimisers = lambda: st.sampled_from(list(OPTIMISERS))
 _freezing = lambda: st.lists(st.booleans(), min_size=1, max_size=5)
-_schedules = lambda: st.lists(st.text("abcde", min_size=3, max_size=3), min_size=2, max_size=4)
 _layers = lambda: st.tuples(strategies.makers(), st.integers(1, 5), strategies.loop_options())
 _REAL, _SINGLE = DTYPES[:2], DTYPES[:1]
 
@@ -203,21 +133,35 @@ PROPERTIES = {
     "layers": Property(_layer, _layers, [(Normalised, 3, {"remat": True})], _REAL),
     "indices": Property(_indices, lambda: st.integers(-5, 5), [3, -1, -4, 2]),
     "training": Property(
-        _training,
+        frozen_stack,
         lambda: st.tuples(_optimisers(), _freezing()),
         [("LAMB", [False, True, False, False])],
         _SINGLE,
     ),
     "steps": Property(
-        _steps,
+        steps,
         lambda: st.tuples(_optimisers(), st.just(4), st.booleans(), st.integers(1, 2)),
         [("AdamW", 4, False, 1), ("AdamW", 1024, False, 1), ("LAMB", 1024, True, 2)],
         _SINGLE,
     ),
     "bank_training": Property(
-        _bank_training,
-        lambda: st.tuples(_optimisers(), _schedules()),
-        [("AdamW", ["aab", "cbc", "aaa"]), ("AdamW", ["abababa", "ccccccc"])],
+        masked_run,
+        runs,
+        [
+            Run("rank", 0, "decay", "warm-up", 5),
+            Run("name", 5, "two optimisers", "down to 0", 1, noisy=True),
+            Run("index", 3, "freeze", "constant", 9, rolled=True),
+            Run("leaf number", 20, "freeze", "constant", 12),
+        ],
+        _SINGLE,
+    ),
+    "sparse_training": Property(
+        sparse_run,
+        sparse_runs,
+        [
+            SparseRun("AdamW", "warm-up", ["aab", "cbc", "aaa", "dde"]),
+            SparseRun("AdamW", "constant", ["abababa", "ccccccc"], "a"),
+        ],
         _SINGLE,
     ),
     "mesh_loops": Property(

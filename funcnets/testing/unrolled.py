@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import PyTree
 
-from ..loops import Result, Stack
+from ..containers import unstack
+from ..loops import Result
 
 __all__ = [
     "call",
@@ -111,13 +112,12 @@ def stacked(ys: Sequence[PyTree]) -> PyTree:
 
 
 def unstacked(tree: PyTree) -> PyTree:
-    """`tree` with each Stack as the list that it stands for.
+    """`tree` with the lists and dicts that its stacks and banks stand for.
 
     >>> fn.testing.unrolled.unstacked(fn.Stack.of([0.5, 0.25]))
     [0.5, 0.25]
     """
-    is_stack = lambda x: isinstance(x, Stack)
-    return jax.tree.map(lambda x: unstacked(list(x)) if is_stack(x) else x, tree, is_leaf=is_stack)
+    return unstack(tree)
 
 
 def train(
@@ -158,7 +158,8 @@ def train_parts(
 ) -> dict[Any, PyTree]:
     """Each of the parts has its own state, and is stepped if it is among `used(*batch)`.
 
-    `clip` bounds the norm of all gradients together, before `optimiser` sees them.
+    That is what `sparse=True` equals. For a schedule, give `optimiser(step, name)`, a function to
+    an optimiser with that step's rate. `clip` first bounds the norm of all gradients together.
 
     >>> parts, loss = {"a": 0.0, "b": 0.0}, lambda parts, name: parts[name]
     >>> train_parts = fn.testing.unrolled.train_parts
@@ -167,15 +168,22 @@ def train_parts(
     (0.0, -1.0)
     """
     parts = dict(parts)
-    states = {name: optimiser.init(part) for name, part in parts.items()}
-    update = jax.jit(optimiser.update)
-    for batch in batches:
+    at: Any = optimiser if callable(optimiser) else lambda *_: optimiser
+    states = {name: at(0, name).init(part) for name, part in parts.items()}
+    update = jax.jit(lambda step, name, *args: at(step, name).update(*args), static_argnums=1)
+    for step, batch in enumerate(batches):
         gradients = jax.grad(loss)(parts, *batch)
         if clip is not None:
             norm = jnp.sqrt(sum((g**2).sum() for g in jax.tree.leaves(gradients)))
             gradients = jax.tree.map(lambda g, n=norm: g * clip / jnp.maximum(n, clip), gradients)
         for name in set(used(*batch)):
-            updates, states[name] = update(gradients[name], states[name], parts[name])
+            updates, states[name] = update(
+                step,
+                name if callable(optimiser) else None,
+                gradients[name],
+                states[name],
+                parts[name],
+            )
             parts[name] = optax.apply_updates(parts[name], updates)
     return parts
 

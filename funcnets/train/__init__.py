@@ -4,9 +4,10 @@ from ._checkpoint import load, save
 from ._freeze import freeze, unfreeze
 from ._mesh import shard
 from ._names import map_named, named_leaves
-from ._optimiser import per_layer
+from ._objective import Loss
 from ._orbax import import_orbax
-from ._step import Loss
+from ._per_layer import per_layer
+from ._restore import restore
 from ._summary import summary
 from ._tensors import Contents, Filler, Stored, Tensor, by_name, damaged, is_array, listed
 from ._trainer import Trainer
@@ -28,6 +29,7 @@ __all__ = [
     "map_named",
     "named_leaves",
     "per_layer",
+    "restore",
     "save",
     "shard",
     "summary",

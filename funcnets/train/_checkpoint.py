@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 import jax
 from jaxtyping import PyTree
 
+from ..tree import thaw
 from . import _orbax, _safetensors
-from ._names import Saved, named_leaves
+from ._names import Name, Named, Saved, in_moments, named_arrays, named_leaves, parts_of, starts_of
+from ._restore import restore
 from ._tensors import Contents, Filler, Stored, contents_for, encode, listed
 
 Tree = TypeVar("Tree")
@@ -59,10 +61,12 @@ def load(path: str | os.PathLike[str], like: Tree, *, partial: bool = False) -> 
 
 def _load(path: pathlib.Path, like: Tree, partial: bool, misfit: str) -> Tree:
     in_trainer = lambda is_trainer: ("model",) if is_trainer and not isinstance(like, Saved) else ()
-    wanted = lambda is_trainer: _stored(like, in_trainer(is_trainer))
+    wanted = lambda is_trainer: _wanted(like, in_trainer(is_trainer))
     with _format(path).read(path, wanted) as contents:
         filler = Filler(contents)
-        tree = filler.fill(like, root := in_trainer(contents.is_trainer))
+        tree = restore(filler, like, root := in_trainer(contents.is_trainer))
+        if filler.other_settings and not partial:
+            raise ValueError(f"{path} does not fit this trainer. {filler.other_settings[0]}")
         if problems := filler.problems(root, partial):
             raise ValueError(f"{path} does not fit {misfit}{listed(problems)}")
     _note_file(tree, path)
@@ -93,32 +97,33 @@ def resume(path: str | os.PathLike[str], trainer: Any) -> Any:
 
 
 def carry_over(old: Saved, fresh: Saved) -> Any:
-    """`fresh` with all of `old` that has the same name and shape, but for the model."""
-    without_model = lambda trainer: trainer._with_state(trainer._state()._replace(model=None))
-    stored, like = _stored(without_model(old)), without_model(fresh)
-    # An entry that has changed its shape is a new one, whose count must not go on from the old.
-    new = _entries_holding(_reshaped(old._state().model, fresh._state().model), stored)
-    tensors, whole, _ = contents_for(stored, [] if new else _stored(like), True)
-    is_new = lambda name: any(entry in name.replace(".inner.", ".") + "." for entry in new)
-    tensors = {name: x for name, x in tensors.items() if not is_new(name)}
-    state = Filler(Contents(tensors, whole, True)).fill(like, ())._state()
-    return fresh._with_state(state._replace(model=fresh._state().model))
+    """`fresh` with the state of `old`, for the arrays that keep their name and shape."""
+    before, after = old._state(), fresh._state()
+    stored, renewed = _stored(old), _renewed(before.model, after.model)
+    # The model is there for its names only, and is taken whole, as it is.
+    model = _stored(after.model, ("model",))
+    stored = [x for x in stored if parts_of(x.names[0])[0] != "model"] + model
+    tensors, whole, *_ = contents_for(stored, model if renewed else _wanted(fresh), True)
+    named = in_moments(tensors, before)
+    gone = {name for name, rest in named if not renewed.isdisjoint(starts_of(rest))}
+    tensors = {name: x for name, x in tensors.items() if name not in gone}
+    state = restore(Filler(Contents(tensors, whole, True)), fresh)._state()
+    return fresh._with_state(state._replace(model=after.model))
 
 
-def _reshaped(old: PyTree, new: PyTree) -> list[str]:
-    """The names of the arrays that both models have, in different shapes."""
-    before, after = (
-        {name: x.tensor.array.shape[x.depth :] for x in _stored(model) for name in x.names}
-        for model in (old, new)
-    )
-    return [name for name, shape in before.items() if after.get(name, shape) != shape]
+def _renewed(old: PyTree, new: PyTree) -> set[Name]:
+    """The arrays that have changed their shape, or for those in a bank, their entries."""
 
+    def shapes(model: PyTree) -> dict[str, tuple[Any, Named]]:
+        arrays = named_arrays(thaw(model)).values()
+        return {name: (x.leaf.shape[len(x.lengths) :], x) for x in arrays for name in x.names}
 
-def _entries_holding(names: list[str], state: list[Stored]) -> list[str]:
-    """As ".bank.entry.", the entries that hold any of the arrays. Their counts tell them."""
-    counts = (n for x in state for n in x.names if names and n.startswith("entries."))
-    entry = lambda n: n.removeprefix("entries").rpartition("counts.")[0].replace(".inner.", ".")
-    return [e for e in set(map(entry, counts)) if any(f".{name}.".startswith(e) for name in names)]
+    before = shapes(old)
+    return {
+        parts_of(name)[: x.entries[-1] if x.entries else None]
+        for name, (shape, x) in shapes(new).items()
+        if name in before and before[name][0] != shape
+    }
 
 
 def _note_file(tree: PyTree, path: pathlib.Path) -> None:
@@ -130,9 +135,17 @@ def _format(path: pathlib.Path) -> Any:
     return _orbax if path.is_dir() else _safetensors
 
 
-def _stored(tree: PyTree, root: tuple[str, ...] = ()) -> list[Stored]:
+def _stored(tree: PyTree, root: Name = ()) -> list[Stored]:
     pairs = ((named, encode(named)) for named in named_leaves(tree, root) if named.names)
     return [Stored(named.names, len(named.lengths), tensor) for named, tensor in pairs if tensor]
+
+
+def _wanted(like: PyTree, root: Name = ()) -> list[Stored]:
+    """What is read as `like` stores it. A trainer's own counts, and `sparse`, are read by name."""
+    bare = lambda x: x._with_state(x._state()._replace(sparse=None, counts={}))
+    is_trainer = lambda x: isinstance(x, Saved)
+    like = jax.tree.map(lambda x: bare(x) if is_trainer(x) else x, like, is_leaf=is_trainer)
+    return _stored(like, root)
 
 
 def _path(path: Any, call: str) -> pathlib.Path:

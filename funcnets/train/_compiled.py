@@ -1,5 +1,6 @@
 """Compiles steps on a trainer's flat arrays. Flattening modules costs more than a small step."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -13,10 +14,11 @@ from jaxtyping import Array
 from ..containers import banks_in
 from ..loops import compile_once, is_transformed, trace
 from ..tree import Skeleton, outline, split
-from . import _explain, _mesh, _step
+from . import _explain, _mesh, _objective, _step
 from ._arrays import Access, Arrays
 from ._batch import Batch, Batches
 from ._layout import Traced, lay_out
+from ._state import State
 
 # "fit" also tells whether a step is finite. The last two change nothing.
 Mode = Literal["step", "fit", "inference", "training"]
@@ -42,8 +44,8 @@ class Setup:
 
     def __init__(
         self,
-        method: _step.Method,
-        state: _step.State,
+        method: _objective.Method,
+        state: State,
         mesh: Mesh | None,
         donate: bool,
         explain: bool,
@@ -69,7 +71,8 @@ class Setup:
         return batch.with_data([_mesh.place_batch(x, self.mesh) for x in data])
 
     def compiled(self, mode: Mode, state: Arrays, types: int, batch: Batch) -> Compiled:
-        signature, lasting = (mode, types, batch.kind), not is_transformed()
+        lasting = not is_transformed()
+        signature = mode, types, batch.kind, lasting and _context()
         if lasting and (found := self._compiled.get(signature)):
             return found
         arrays = state.peek()
@@ -93,7 +96,7 @@ class Setup:
                 self.method, state, batch.fill(data), mode == "fit"
             )
         else:
-            metrics = _step.evaluate(self.method, state, batch.fill(data), mode == "inference")
+            metrics = _objective.evaluate(self.method, state, batch.fill(data), mode == "inference")
         new, (outs, skeleton) = split(state)[0], split(metrics)
         changed = [i for i, x in enumerate(new) if x is not arrays[i]]
         if self.mesh and self.shardings:
@@ -124,6 +127,21 @@ class Setup:
         return Compiled(
             call, layout.access, traced.metrics, types, layout.capacity, traced.data_types
         )
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Context:
+    """Stands for the settings under which it was made, such as `jax.default_matmul_precision`."""
+
+
+_WITHOUT_JIT = _Context()
+
+
+@jax.jit
+def _context() -> _Context:
+    """JAX traces this anew whenever it would trace any function anew."""
+    return _Context() if is_transformed() else _WITHOUT_JIT
 
 
 _JIT_OPTIONS = {

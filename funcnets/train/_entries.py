@@ -1,4 +1,8 @@
-"""The bank entries that one step uses: how to take them out, and how to put them back."""
+"""The bank entries that one sparse step looks up: how to take them out, and put them back.
+
+This only saves work. Which entries a step *uses* follows from their gradient, in `used`, whether
+the gradient is that of a few rows or of the whole bank.
+"""
 
 import functools
 import itertools
@@ -14,7 +18,6 @@ from ..loops import Program, trace
 from ..tree import choose
 from ._levels import Level, Levels, Path, entry_levels
 from ._lookups import Found, Index, Reader, Table
-from ._view import Axis
 
 # There XLA fuses the write of a single row with reads of other arrays, and so copies those whole.
 COPIES_FOR_ONE_ROW = jax.__version_info__ < (0, 11)
@@ -24,7 +27,8 @@ class Entries:
     """Rows of each bank that include all those used. Their number is known while tracing.
 
     `loss` takes `held`, and then the parameters in the order of `levels`. Its first output is the
-    value. Where that reads a bank other than by lookups, all the bank's rows are taken.
+    value. Where that reads a bank other than by lookups, all the bank's rows are taken, as they
+    are of a bank that is not among the `groups`.
     """
 
     def __init__(
@@ -35,16 +39,14 @@ class Entries:
         levels: Mapping[Path, Levels],
         groups: Sequence[Levels],
     ):
-        self.loss, self.held, self.parameters, self.groups = loss, held, parameters, groups
-        self.used: dict[Level, Bool[Array, "*rows"]] = {}
+        self.loss, self.held, self.parameters = loss, held, parameters
         self.levels = {path: entry_levels(levels[path]) for path in parameters}
-        self.found, self.read_whole = self._find() if groups else ([], set())
-        whole = {level for path in self.read_whole for level in self.levels[path]}
+        self._depths = {path: len(levels[path]) for path in parameters}
+        found, read_whole = self._find() if groups else ([], set())
+        whole = {level for path in read_whole for level in self.levels[path]}
         self.rows: dict[Level, Any] = {}  # sorted, and padded with the size; absent for all rows
         for level in (group[-1] for group in groups if group[-1] not in whole):
-            rows = [
-                _inside(found[-1], level).ravel() for at, found in self.found if at[-1] == level
-            ]
+            rows = [_inside(indices[-1], level).ravel() for at, indices in found if at[-1] == level]
             if COPIES_FOR_ONE_ROW and sum(x.size for x in rows) == 1:
                 rows.append(jnp.full(1, level.size, jnp.int32))
             if (most := sum(x.size for x in rows)) < level.size:
@@ -74,58 +76,41 @@ class Entries:
         """The loss's outputs, as a function of the parameters' rows."""
 
         def argument(path: Path, full: Array) -> Any:
-            levels = self.levels[path]
-            if path not in parts:
-                return full
-            return Table(full, parts[path], (), levels) if self._index(levels) else parts[path]
+            if not (index := self._index(path)):
+                return parts[path]
+            return Table(full, parts[path], (), self.levels[path]) if _has_rows(index) else full
 
         args = [*self.held, *itertools.starmap(argument, self.parameters.items())]
         return Reader(self._place)(self.loss.jaxpr, args)
 
-    def size(self, level: Level) -> int:
-        return len(self.rows[level]) if level in self.rows else level.size
-
-    def takes(self, levels: Levels) -> bool:
-        """Whether the step may touch anything under these levels."""
-        return all(map(self.size, levels))
-
-    def axis(self, level: Level) -> Axis:
-        return Axis(level.path if level.in_bank else None, self.size(level), level.in_bank)
-
-    def take(self, array: Any, levels: Levels) -> Any:
-        if not self.takes(levels):
-            return np.empty((*map(self.size, levels), *array.shape[len(levels) :]), bool)
-        index = self._index(levels)
+    def take(self, path: Path | None, array: Any) -> Any:
+        """The rows of a parameter, or of an array that has its leading axes."""
+        if not (index := self._index(path)):
+            return array
         # Without the barrier, XLA copies the whole array to keep these reads before the writes.
-        return (
-            jax.lax.optimization_barrier(jnp.asarray(array).at[index].get(mode="clip"))
-            if index
-            else array
-        )
+        return jax.lax.optimization_barrier(jnp.asarray(array).at[index].get(mode="clip"))
 
-    def put(self, array: Array, rows: Array, levels: Levels) -> Array:
-        index = self._index(levels)
-        return array.astype(rows.dtype).at[index].set(rows, mode="drop") if index else rows
+    def put(self, path: Path | None, array: Array, rows: Array) -> Array:
+        if not (index := self._index(path)):
+            return rows
+        if not _has_rows(index):
+            return array
+        return array.astype(rows.dtype).at[index].set(rows, mode="drop")
 
-    def note_use(self, gradients: Mapping[Path, Array]) -> None:
-        """Finds which of the rows were looked up, or else have a gradient."""
-        for group in filter(self.takes, self.groups):
-            used = jnp.zeros(tuple(map(self.size, group)), bool)
-            for indices in (indices for at, indices in self.found if at == group):
-                places = jnp.broadcast_arrays(*map(self._place, group, indices))
-                used = used.at[tuple(places)].set(True, mode="drop")
-            for path in self.parameters:
-                if path in self.read_whole and self.levels[path] == group:
-                    used |= (gradients[path] != 0).reshape(*used.shape, -1).any(-1)
-            self.used[group[-1]] = used
-
-    def present(self, levels: Levels, unfrozen: Any = None) -> Bool[Array, "*layers"] | None:
-        """Which of the layers that `take` gives are to be stepped. None for all."""
-        unfrozen = None if unfrozen is None else self.take(unfrozen, levels)
-        if not (group := entry_levels(levels)):
-            return unfrozen
-        everywhere = jnp.ones(tuple(map(self.size, levels)), bool)
-        return choose(self.used[group[-1]], everywhere if unfrozen is None else unfrozen, False)
+    def used(
+        self, gradients: Mapping[Path, Array], unfrozen: Mapping[Path, Any]
+    ) -> dict[Path, Bool[Array, "*layers"]]:
+        """For each parameter in a bank, its unfrozen rows in the entries that have a gradient."""
+        by_bank: dict[Levels, Bool[Array, "*entries"]] = {}
+        rows = {}
+        for path, levels in self.levels.items():
+            if levels:
+                shape = gradients[path].shape[: self._depths[path]]
+                rows[path] = unfrozen[path] if path in unfrozen else jnp.ones(shape, bool)
+                moves = choose(rows[path], gradients[path] != 0, False)
+                moves = moves.any(range(len(levels), moves.ndim))
+                by_bank[levels] = moves | by_bank.get(levels, False)
+        return {path: choose(by_bank[self.levels[path]], x, False) for path, x in rows.items()}
 
     def _place(self, level: Level, index: Index) -> Index:
         """Where a row of the bank is among those taken. Out of range, if the row is."""
@@ -136,11 +121,15 @@ class Entries:
         place = jnp.searchsorted(rows, index, method="compare_all" if len(rows) <= 256 else "scan")
         return jnp.where(index < level.size, place, len(rows)).astype(jnp.int32)
 
-    def _index(self, levels: Levels) -> tuple[Array, ...]:
-        levels = entry_levels(levels)
+    def _index(self, path: Path | None) -> tuple[Array, ...]:
+        levels = () if path is None else self.levels[path]
         if not self.rows.keys() & set(levels):
             return ()
         return jnp.ix_(*(self.rows.get(level, np.arange(level.size)) for level in levels))
+
+
+def _has_rows(index: tuple[Array, ...]) -> bool:
+    return all(rows.size for rows in index)
 
 
 def _inside(index: Index, level: Level) -> Index:

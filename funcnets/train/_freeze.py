@@ -1,6 +1,5 @@
 """Choosing parts of a model: to freeze them, or to give them their own learning rates."""
 
-import collections
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -10,13 +9,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from ..tree import (
-    Constant,
-    Statistics,
-    choose,
+    Frozen,
     frozen_layers,
+    is_data,
     is_frozen,
     map_marks,
     outline,
@@ -24,7 +22,7 @@ from ..tree import (
     thaw,
     with_frozen_layers,
 )
-from ._levels import LAYERS, Path, by_path, survey
+from ._levels import Path, by_path, survey
 
 Model = TypeVar("Model")
 _EXPECTED = "Expected whole parts of the given model, as from `lambda m: m.blocks[:6]`"
@@ -65,7 +63,13 @@ def _mark(model: PyTree, where: Any, combine: Callable[[Any, Any], Any]) -> PyTr
             "`where` must be a function of the model, such as `lambda m: m.blocks[:6]`, but is a "
             f"{type(where).__name__}."
         )
-    chosen = where and iter(factors(plain, lambda model: [(where(model), 0)]).values())
+
+    def pairs(model: PyTree) -> list[tuple[Any, float]]:
+        if not where or (part := where(model)) is None:
+            raise ValueError(f"{_EXPECTED}, but `where` returned None.")
+        return [(part, 0)]
+
+    chosen = where and iter(factors(plain, pairs).values())
 
     def mark(leaf: Any, lengths: tuple[int, ...]) -> Any:
         flags = next(chosen) == 0 if chosen else np.ones(lengths, bool)
@@ -92,9 +96,11 @@ def factors(
         if not eqx.is_array(x):
             return x
         own = numbers[path].astype(np.uint32)
-        return own.reshape(own.shape + (1,) * (x.ndim - own.ndim))
+        # Its true shape takes no memory, until a stack is indexed. Flax checks that shape.
+        extent = (1,) * (x.ndim - own.ndim) if own.ndim else x.shape
+        return np.broadcast_to(own.reshape(own.shape + (1,) * len(extent)), own.shape + extent)
 
-    # The labels have no extent, so part of one would pass for all. Their true shapes tell.
+    # Part of a label would pass for all of it. The true shapes tell.
     shapes: list[list[Any]] = []
     note = lambda part: [jnp.shape(x) for x in jax.tree.leaves(part) if eqx.is_array(x)]
     eqx.filter_eval_shape(lambda model: shapes.extend(note(p) for p, _ in pairs(model)), model)
@@ -102,9 +108,10 @@ def factors(
     product, paths, others, found = np.ones(total), list(numbers), [], False
     with jax.ensure_compile_time_eval():
         labelled = pairs(jax.tree.map_with_path(label, model))
-        for (part, factor), true in itertools.zip_longest(labelled, shapes, fillvalue=(None, 1)):
+        for pair, true in itertools.zip_longest(labelled, shapes):
+            part, factor = pair or (None, 1)
             arrays = [np.asarray(x) for x in jax.tree.leaves(part) if eqx.is_array(x)]
-            if part is None or len(arrays) != len(true):
+            if not pair or true is None or len(arrays) != len(true):
                 raise ValueError(
                     f"{_EXPECTED}, chosen by name or position, but got {outline(part)!r:.200}."
                 )
@@ -117,7 +124,8 @@ def factors(
                     _check_whole(path, shape, leaves[path].shape[numbers[path].ndim :])
                 elif 0 not in shape:
                     raise ValueError(f"{_EXPECTED}, but got part of an array, of shape {shape}.")
-                product[labels.ravel()], found = product[labels.ravel()] * float(factor), True
+                own = labels[tuple(slice(None if step else 1) for step in labels.strides)].ravel()
+                product[own], found = product[own] * float(factor), True
     if not found and any(eqx.is_array(x) or isinstance(x, (bool, str)) for x in others):
         raise ValueError(
             f"{_EXPECTED}, but got a mask, names or other arrays: {outline(others)!r:.200}."
@@ -144,7 +152,6 @@ class Parts(NamedTuple):
     def of(cls, model: PyTree) -> "Parts":
         plain = thaw(model)
         marks = dict(zip(by_path(plain), jax.tree.leaves(model, is_frozen), strict=True))
-        is_data = lambda x: isinstance(x, (Constant, Statistics))
         floats = eqx.filter(plain, jax.tree.map(eqx.is_inexact_array, plain, is_leaf=is_data))
         parts = cls(plain, floats, marks)
         trained = lambda path, x: None if parts.is_frozen(path) else x
@@ -162,38 +169,13 @@ class Parts(NamedTuple):
             p: ~frozen_layers(x, tuple(level.size for level in levels[p])) for p, x in some.items()
         }
 
+    def with_leaves(self, tree: PyTree, new: Mapping[Path, Array]) -> PyTree:
+        """`tree`, which is shaped like the model, with new arrays. What is frozen stays so."""
+        leaves, treedef = jax.tree.flatten(tree, is_frozen)
 
-def keep_frozen_state(
-    new: PyTree, old: Mapping[Path, Any], parameters: PyTree, unfrozen: Mapping[Path, Any]
-) -> PyTree:
-    """The optimiser's `new` state, with what it holds for frozen layers as it was."""
-    if not unfrozen:
-        return new
-    by_last_key = collections.defaultdict(list)
-    for path in sorted(by_path(parameters), key=len, reverse=True):
-        by_last_key[path[-1:]].append(path)
+        def put(path: Path, old: Any) -> Any:
+            if path not in new:
+                return old
+            return Frozen(new[path], old.where) if is_frozen(old) else new[path]
 
-    def leaf(path: Path, x: Any) -> Any:
-        if not eqx.is_array(x) or path not in old or jnp.shape(old[path]) != x.shape:
-            return x
-        for own in by_last_key[path[-1:]] + by_last_key[LAYERS]:
-            if (layers := _layers_in(path, own)) is not None:
-                return choose(unfrozen[own][layers], x, old[path]) if own in unfrozen else x
-        return x
-
-    return jax.tree.map_with_path(leaf, new)
-
-
-def _layers_in(state: Path, parameter: Path) -> tuple[Any, ...] | None:
-    """Which layers of a parameter a leaf of the state is for. None if it is not for that one."""
-    if len(state) < len(parameter):
-        return None
-    layers = []
-    for ours, theirs in zip(parameter, state[len(state) - len(parameter) :], strict=True):
-        if (ours,) == LAYERS and isinstance(theirs, jax.tree_util.SequenceKey):
-            layers.append(theirs.idx)  # the state has this stack as a list
-        elif ours != theirs:
-            return None
-        elif (ours,) == LAYERS:
-            layers.append(slice(None))
-    return tuple(layers)
+        return treedef.unflatten(map(put, self.marks, leaves))

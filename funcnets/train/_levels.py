@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
@@ -70,3 +71,8 @@ def entry_levels(levels: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def by_path(tree: PyTree) -> dict[Path, Any]:
     return dict(jax.tree.leaves_with_path(tree))
+
+
+def holding(container: eqx.Module, child: Any) -> Any:
+    """A container with another value in its one field that is not static."""
+    return jax.tree.structure(container, lambda x: x is not container).unflatten([child])

@@ -2,7 +2,7 @@
 
 import abc
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,9 +12,10 @@ from jaxtyping import PyTree
 from ..containers import Bank, Rolled
 from ..loops import PerLayer, Stack
 from ..tree import Fixed, Frozen
+from ._levels import Path, by_path, holding
 from ._state import State
 
-Parts = tuple[Any, ...]
+Name = tuple[Any, ...]  # the parts of a name, escaped
 
 
 class Named(NamedTuple):
@@ -24,6 +25,17 @@ class Named(NamedTuple):
     lengths: tuple[int, ...]
     leaf: Any
     in_state: bool = False  # it is an optimiser's
+    entries: tuple[int, ...] = ()  # how many parts of each name lead to each bank entry around it
+
+
+class _Within(NamedTuple):
+    """The layers around a part of a tree."""
+
+    lengths: tuple[int, ...] = ()
+    entries: tuple[int, ...] = ()
+
+    def repeated(self, n: int) -> "_Within":
+        return self._replace(lengths=(*self.lengths, n))
 
 
 class Saved(abc.ABC):
@@ -42,65 +54,67 @@ class Saved(abc.ABC):
         """The paths that its run has been saved to or loaded from."""
 
 
-def map_named(f: Callable[[Named], Any], tree: PyTree, root: Parts = ()) -> PyTree:
+def map_named(
+    f: Callable[[Named], Any],
+    tree: PyTree,
+    root: Name = (),
+    on_trainer: Callable[[Saved, Name], Any] | None = None,
+) -> PyTree:
     """Replaces each leaf, `Fixed` and `PerLayer`. What is frozen stays so, and keeps its name."""
 
-    def walk(tree: PyTree, outer: list[Parts], lengths: tuple[int, ...]) -> PyTree:
+    def walk(tree: PyTree, outer: list[Name], within: _Within) -> PyTree:
         def visit(path: Any, node: Any) -> Any:
-            own = tuple(_escape(jax.tree_util.keystr((key,), simple=True)) for key in path)
+            own = name_of(path)
             here = [parts + own for parts in outer]
             if isinstance(node, Frozen):
-                return Frozen(walk(node.value, here, lengths), node.where)
+                return Frozen(walk(node.value, here, within), node.where)
             if isinstance(node, Saved):
-                return trainer(node, *here)
+                return (on_trainer or trainer)(node, *here)
             if isinstance(node, Stack):
-                return layers(node, here, range(len(node)), lengths)
+                return layers(node, here, range(len(node)), within)
             if isinstance(node, Bank) and type(node._groups) is tuple:
+                inside = within._replace(entries=(*within.entries, len(here[0]) + 1 if here else 0))
                 pairs = zip(node._groups, node._directory.members, strict=True)
-                groups = [layers(g, here, list(map(_escape, names)), lengths) for g, names in pairs]
-                return _holding(node, tuple(groups))
+                return holding(
+                    node, tuple(layers(g, here, name_of(own), inside) for g, own in pairs)
+                )
             if isinstance(node, Rolled) and type(node._parts) is tuple:
-                return rolled(node, [(*parts, 0) for parts in here], lengths)
-            return f(Named([".".join(map(str, parts)) or "%" for parts in here], lengths, node))
+                return rolled(node, [(*parts, 0) for parts in here], within)
+            return f(Named(list(map(joined, here)), within.lengths, node, entries=within.entries))
 
         whole = Stack, Bank, Rolled, Fixed, PerLayer, Frozen, Saved
         return jax.tree.map_with_path(visit, tree, is_leaf=lambda x: isinstance(x, whole))
 
-    def trainer(node: Saved, outer: Parts) -> Any:
+    def trainer(node: Saved, outer: Name) -> Any:
         def field(name: str, tree: PyTree) -> PyTree:
-            in_state = name in ("opt_state", "entries")
+            in_state = name in ("opt_state", "counts")
             return map_named(lambda x: f(x._replace(in_state=in_state)), tree, (*outer, name))
 
         return node._with_state(State(*map(field, State._fields, node._state())))
 
-    def layers(stack: Any, outer: list[Parts], labels: Any, lengths: tuple[int, ...]) -> Any:
-        if not isinstance(stack, Stack):  # an optimiser's mask has left it out
-            return walk(stack, outer, lengths)
+    def layers(stack: Any, outer: list[Name], labels: Any, within: _Within) -> Any:
+        if not isinstance(stack, Stack):  # a tree of flags has left it out
+            return walk(stack, outer, within)
         inner = [(*parts, label) for parts in outer for label in labels]
-        return _holding(stack, walk(stack._layers, inner, (*lengths, len(stack))))
+        return holding(stack, walk(stack._layers, inner, within.repeated(len(stack))))
 
-    def rolled(node: Rolled, outer: list[Parts], lengths: tuple[int, ...]) -> Rolled:
+    def rolled(node: Rolled, outer: list[Name], within: _Within) -> Rolled:
         """Each of `outer` ends in the position of this list's first layer."""
 
         def part(start: int, part: Any, period: int, repeats: int) -> Any:
-            at = lambda *starts: [(*p[:-1], p[-1] + i) for p in outer for i in starts]
             starts = range(start, start + period * repeats, period)
-            if repeats == 1:
-                return walk(part, at(start), lengths)
-            inner = lambda x, *a: (rolled if period > 1 and isinstance(x, Rolled) else walk)(x, *a)
-            if isinstance(part, Stack):
-                return _holding(part, inner(part._layers, at(*starts), (*lengths, repeats)))
-            items, treedef = jax.tree.flatten(part, lambda x: x is not part)  # a list, or masked
-            return treedef.unflatten(
-                inner(x, at(i), lengths) for x, i in zip(items, starts, strict=False)
-            )
+            here = [(*p[:-1], p[-1] + i) for p in outer for i in starts]
+            if repeats == 1 or not isinstance(part, Stack):
+                return walk(part, here, within)
+            inner = rolled if period > 1 and isinstance(part._layers, Rolled) else walk
+            return holding(part, inner(part._layers, here, within.repeated(repeats)))
 
-        return _holding(node, tuple(part(*placed) for placed in node._placed()))
+        return holding(node, tuple(part(*placed) for placed in node._placed()))
 
-    return walk(tree, [root], ())
+    return walk(tree, [root], _Within())
 
 
-def named_leaves(tree: PyTree, root: Parts = ()) -> list[Named]:
+def named_leaves(tree: PyTree, root: Name = ()) -> list[Named]:
     found: list[Named] = []
     map_named(lambda named: found.append(named) or named.leaf, tree, root)
     counts = collections.Counter(name for named in found for name in named.names)
@@ -111,9 +125,38 @@ def named_leaves(tree: PyTree, root: Parts = ()) -> list[Named]:
     return found
 
 
-def _holding(container: eqx.Module, child: Any) -> Any:
-    """A container with another value in its one field that is not static."""
-    return jax.tree.structure(container, lambda x: x is not container).unflatten([child])
+def named_arrays(tree: PyTree) -> dict[Path, Named]:
+    """By their paths in the tree as it is stored."""
+    paths = (path for path, x in by_path(tree).items() if eqx.is_array(x))
+    return dict(zip(paths, (x for x in named_leaves(tree) if eqx.is_array(x.leaf)), strict=True))
+
+
+def in_moments(names: Iterable[str], state: State, root: Name = ()) -> Iterator[tuple[str, Name]]:
+    """Those of the names that are in a trainer's moments, each with the rest after the moment's."""
+    starts = [(*map(str, root), "opt_state", *name_of(part.path)) for part in state.moments.value]
+    for name in names:
+        parts = parts_of(name)
+        yield from ((name, parts[len(s) :]) for s in starts if parts[: len(s)] == s)
+
+
+def name_of(keys: Iterable[Any]) -> Name:
+    """From a path's keys, or from strings."""
+    text = lambda key: key if isinstance(key, str) else jax.tree_util.keystr((key,), simple=True)
+    return tuple(_escape(text(key)) for key in keys)
+
+
+def joined(name: Name) -> str:
+    return ".".join(map(str, name)) or "%"
+
+
+def parts_of(name: str) -> Name:
+    """Undoes `joined`."""
+    return () if name == "%" else tuple(name.split("."))
+
+
+def starts_of(name: Name) -> Iterator[Name]:
+    """The names of all that holds it, and its own."""
+    return (name[:end] for end in range(len(name) + 1))
 
 
 def _escape(part: str) -> str:

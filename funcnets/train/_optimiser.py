@@ -1,194 +1,292 @@
-"""Optax on stacks, as on the lists of their layers."""
+"""An Optax optimiser on a model with stacks and banks, as on its lists and dicts."""
 
+import collections
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, get_args
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Bool, PyTree
 
-from ..loops import stack_arrays
-from ..tree import Frozen, choose, is_frozen
-from ._freeze import Parts, factors, keep_frozen_state
-from ._levels import Level, Path, by_path, survey
-from ._vectorise import Counts, Partly, over_layers
-from ._view import Axis, Layers, View, as_shown, axis_by_size, is_layers, restack, unstack
+from ..containers import Bank, Rolled
+from ..loops import Stack, stack_arrays
+from ..tree import choose, fingerprint, show_path
+from ._counts import Counts, Moments, find_moments
+from ._graph import Node
+from ._levels import Path, by_path
+from ._sample import Guard, NeedsEveryLayer
+from ._vectorise import Output, Plan, Run, Traced
+from ._view import SAMPLE_SIZES, Column, Sampled, Slot, View
 
-Rates = Callable[[Any], Iterable[tuple[Any, float]]]
-
-
-class PerLayer(optax.GradientTransformationExtraArgs):
-    """What `per_layer` returns. A Trainer takes it apart, to step bank entries on their own."""
-
-    inner: optax.GradientTransformation
-    rates: Rates | None
+Unfrozen = Mapping[Path, Bool[np.ndarray, "*layers"]]  # for the arrays that are partly frozen
 
 
-def per_layer(
-    optimiser: optax.GradientTransformation, *, rates: Rates | None = None
-) -> optax.GradientTransformationExtraArgs:
-    """`optimiser` as it acts on the model with each Stack as the list of its layers.
+class Arguments(NamedTuple):
+    """Those of `optimiser.update`."""
 
-    Frozen arrays and running statistics get no update. `rates(model)` gives pairs of a part of the
-    model and a factor on that part's updates. A Trainer needs `per_layer` for `rates` only.
-
-    >>> stack = fn.Stack.of([jnp.ones(()), jnp.ones(())])
-    >>> optimiser = fn.per_layer(optax.sgd(1.0), rates=lambda s: zip(s, [0.25, 0.5]))
-    >>> updates, state = optimiser.update(stack, optimiser.init(stack), stack)
-    >>> [update.item() for update in updates]
-    [-0.25, -0.5]
-    """
-    if not hasattr(optimiser, "update"):
-        raise TypeError(f"Expected an optimiser such as `optax.adam(1e-3)`, not {optimiser!r:.80}.")
-
-    def update(gradients: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
-        own, parts = Parts.of(gradients), Parts.of(gradients if params is None else params)
-        present = parts.unfrozen()
-
-        def on_parameters(f: Callable[..., Any]) -> Callable[..., Any]:
-            @functools.wraps(f)
-            def call(parameters: PyTree, *args: Any, **kwargs: Any) -> Any:
-                out = f(with_leaves(params, parts, by_path(parameters)), *args, **kwargs)
-                return Parts.of(out).parameters if not eqx.is_array(out) else out
-
-            return call
-
-        extra = {name: on_parameters(x) if is_function(x) else x for name, x in extra.items()}
-        if "grad" in extra:
-            extra["grad"] = Parts.of(extra["grad"]).parameters
-        parameters = None if params is None else parts.parameters
-        updates, new = step(optimiser, own.parameters, state, parameters, extra, present)
-        state = keep_frozen_state(new, by_path(state), parts.parameters, present)
-        updates = scaled(updates, rates and factors(parts.plain, rates))
-        # Adding -0.0 changes no bit, not even of -0.0.
-        rest = lambda x: jnp.full_like(x, -0.0) if eqx.is_inexact_array(x) else x
-        for path in present.keys() & updates.keys():
-            updates[path] = choose(present[path], updates[path], rest(updates[path]))
-        return with_leaves(jax.tree.map(rest, gradients), own, updates), state
-
-    compiled = eqx.filter_jit(update)
-
-    def init(params: PyTree) -> optax.OptState:
-        return (
-            optimiser.init(params)
-            if _is_unstacked(params)
-            else start(optimiser, Parts.of(params).parameters)
-        )
-
-    def quick(gradients: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
-        args = gradients, state, params
-        if _is_unstacked(gradients):
-            updates, state = optax.with_extra_args_support(optimiser).update(*args, **extra)
-            return _scale_lists(updates, rates) if rates else updates, state
-        # A function among the extra arguments is new in each call, and so would compile each time.
-        return (update if any(map(is_function, extra.values())) else compiled)(*args, **extra)
-
-    wrapped = PerLayer(init, quick)  # pyright: ignore[reportArgumentType]
-    wrapped.inner, wrapped.rates = optimiser, rates
-    return wrapped
+    gradients: PyTree
+    state: optax.OptState
+    parameters: PyTree
+    extra: Mapping[str, Any]
 
 
-def _is_unstacked(tree: PyTree) -> bool:
-    """Whether a Trainer, or an outer `per_layer`, shows the layers apart already."""
-    return any(map(is_layers, jax.tree.leaves(tree, is_layers)))
+class Stepped(NamedTuple):
+    updates: dict[Path, Array]
+    state: optax.OptState
+    counts: Counts
 
 
-def _scale_lists(updates: PyTree, rates: Rates) -> PyTree:
-    if any(survey(updates)[0].values()):
+def start(
+    optimiser: optax.GradientTransformation, parameters: PyTree, unfrozen: Unfrozen
+) -> tuple[optax.OptState, tuple[Moments, ...]]:
+    """The optimiser's first state, and where in it the moments and their counts are."""
+
+    def plan_of(init: Callable[..., Any], view: View, nodes: dict[Hashable, Node]) -> Plan:
+        plan = Plan(functools.partial(_initial_state, init), parameters, view, nodes)
+        columns = jax.tree.leaves(_folded(plan))
+        plan.outputs = [Output(x.items, x.sizes) for x in columns if isinstance(x.first(), Traced)]
+        return plan
+
+    if not _has_layers(parameters):
+        state = _initial_state(optimiser.init, parameters)
+        return state, find_moments(View(parameters, {}), state)
+    plan = _planned(optimiser.init, parameters, unfrozen, plan_of)
+    run, outputs = Run(plan, jax.tree.leaves(parameters), {}, {}), iter(plan.outputs)
+
+    def leaf(column: Column) -> Any:
+        is_array = isinstance(column.first(), Traced)
+        return run.array(next(outputs), column.sizes) if is_array else column.first()
+
+    return jax.tree.map(leaf, _folded(plan)), find_moments(plan.view, plan.result)
+
+
+def _initial_state(init: Callable[..., Any], parameters: PyTree) -> optax.OptState:
+    try:
+        state = init(parameters)
+    except ValueError as error:
+        if not any(repr(cls) in str(error) for cls in (Stack, Bank, Rolled)):
+            raise
         raise TypeError(
-            "With a mask that is shaped like the model, `fn.per_layer(..., rates=)` must be "
-            "outermost. Put it around the whole chain."
+            "The optimiser has a mask or labels with a Stack, a Bank or a rolled list in them. "
+            "Such a tree was made from stacked arrays, which have an axis too many and show no "
+            "index or name. Pass a function instead, such as `mask=lambda model: "
+            "jax.tree.map(lambda x: x.ndim > 1, model)`, or make the tree from `fn.unstack(model)`."
+        ) from None
+    is_lookahead = lambda x: isinstance(x, optax.LookaheadState)
+    if any(map(is_lookahead, jax.tree.leaves(state, is_lookahead))):
+        raise TypeError(
+            "`optax.lookahead` needs two copies of the model as its parameters. Keep the slow one "
+            "in the optimiser's state instead, as under 'Lookahead' in docs/optimisers.md."
         )
-    by = factors(updates, rates)
-    return jax.tree.map_with_path(lambda path, x: scaled({path: x}, by)[path], updates)
+    return jax.tree.map(lambda x: jnp.asarray(x) if type(x) in (bool, int, float) else x, state)
 
 
-def start(optimiser: optax.GradientTransformation, parameters: PyTree) -> optax.OptState:
-    return over_layers(lambda view, shown: optimiser.init(as_shown(view, shown)), [parameters])
+def _folded(plan: Plan) -> PyTree:
+    """The state that `init` gave, with each copy of the parameters stacked."""
+    describe = lambda x: (x.shape, x.dtype) if isinstance(x, Traced) else fingerprint(x)
+    state = plan.view.map_copies(lambda _, copy: plan.view.fold(copy, describe), plan.result)
+    return jax.tree.map(lambda x: x if isinstance(x, Column) else Column([x], ()), state)
 
 
-def step(
-    optimiser: optax.GradientTransformation,
-    gradients: PyTree,
-    state: optax.OptState,
+class Update:
+    """`optimiser.update`, traced on arguments like these. Functions among the extras stay fixed."""
+
+    def __init__(
+        self, optimiser: optax.GradientTransformation, like: Arguments, unfrozen: Unfrozen
+    ):
+        self._optimiser, self._unfrozen = optimiser, unfrozen
+        self._functions = {name: x for name, x in like.extra.items() if is_function(x)}
+        self._like = self._without_functions(like)
+        # By path, the numbers that these have among the leaves of all the arguments.
+        self._gradients = {path: i for i, path in enumerate(by_path(like.gradients))}
+        self._state = {path: i for i, path in enumerate(by_path(like.state), len(self._gradients))}
+
+    def treats_alike(self, paths: set[Path]) -> bool:
+        """Whether these parameters may come with only some of their rows."""
+        plan = self._plan
+        extra = {name: x for name, x in plan.shown.extra.items() if name != "grad"}
+        owners = {x.place.parameter for x in jax.tree.leaves(extra) if x.place}
+        return (plan.singled_out | owners).isdisjoint(self._numbers(paths))
+
+    def pools(self, paths: set[Path]) -> bool:
+        """Whether the state holds arrays for these parameters that are not shaped like them."""
+        pooled = self._plan.reads(self._numbers(paths))
+        shared = (x.items[0] for x in self._plan.outputs if x.owner is None)
+        return any(x and x.shape and x.value.node in pooled for x in shared)
+
+    def owners(self) -> dict[Path, Path]:
+        """For the arrays of the state that belong to a parameter, that parameter's path."""
+        slots = (x for x in jax.tree.leaves(self._plan.shown.state) if x.place)
+        by_leaf = {x.leaf: self._plan.view.paths[x.place.parameter] for x in slots}
+        return {path: by_leaf[i] for path, i in self._state.items() if i in by_leaf}
+
+    def __call__(
+        self, arguments: Arguments, present: Mapping[Path, Any], counts: Counts
+    ) -> Stepped:
+        """Rows that are not `present` count for nothing, and keep their state and their counts."""
+        if not counts and not _has_layers(arguments.gradients):
+            updates, state = self._call(self._optimiser.update, arguments, {})
+            return Stepped(by_path(updates), state, counts)
+        plan = self._plan
+        number = {path: i for i, path in enumerate(plan.view.paths)}
+        own_counts: dict[int, dict[int, Array]] = collections.defaultdict(dict)
+        for count, arrays in counts.items():
+            for path, array in arrays.items():
+                own_counts[number[path]][self._state[count]] = array
+        leaves = jax.tree.leaves(self._without_functions(arguments))
+        run = Run(plan, leaves, {number[path]: x for path, x in present.items()}, own_counts)
+        # The outputs are the arrays of the gradients and the state, which come first.
+        outputs = dict(zip(sorted(plan.first_slots), plan.outputs, strict=False))
+
+        def new(leaf: int) -> Array:
+            if leaf not in outputs:  # no array, or one of an empty stack
+                return leaves[leaf]
+            return run.array(outputs[leaf], leaves[leaf].shape[: len(outputs[leaf].sizes)])
+
+        def kept(output: Output | None, new: Array, old: Array) -> Array:
+            if not output or output.owner is None or output.owner not in run.present:
+                return new
+            rows = run.present[output.owner]
+            if output.owner_rows:
+                is_shown = np.array([item is not None for item in output.items])
+                rows = (rows.ravel()[np.array(output.owner_rows)] & is_shown).reshape(output.sizes)
+            return choose(rows, new, old)
+
+        def new_count(count: Path, path: Path, old: Array) -> Array:
+            output = outputs[self._state[count]]._replace(owner=number[path])
+            return kept(output, run.array(output, old.shape), old)
+
+        state = [kept(outputs.get(i), new(i), leaves[i]) for i in self._state.values()]
+        return Stepped(
+            {path: new(i) for path, i in self._gradients.items()},
+            jax.tree.unflatten(jax.tree.structure(arguments.state), state),
+            {c: {p: new_count(c, p, x) for p, x in own.items()} for c, own in counts.items()},
+        )
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        return _planned(self._optimiser.update, self._like.gradients, self._unfrozen, self._plan_of)
+
+    def _plan_of(self, update: Callable[..., Any], view: View, nodes: dict[Hashable, Node]) -> Plan:
+        functions = {name: self._on_lists(f, view) for name, f in self._functions.items()}
+        plan = Plan(lambda shown: self._call(update, shown, functions), self._like, view, nodes)
+        slots, items = by_path(plan.shown[:2]), by_path(tuple(plan.result))
+        arrays = {path for path, x in slots.items() if x.leaf in plan.first_slots}
+        returned = {path for path, x in items.items() if isinstance(x, Traced)}
+        if changed := arrays ^ returned:
+            raise changed_state(changed.pop()[1:])
+        rows = collections.defaultdict(list)
+        for path in arrays:
+            rows[slots[path].leaf].append((slots[path], items[path]))
+        leaves = jax.tree.leaves(self._like)
+        plan.outputs = [_output(rows[i], leaves[i].shape, view) for i in sorted(rows)]
+        return plan
+
+    def _call(self, update: Any, arguments: Arguments, functions: Mapping[str, Any]) -> Any:
+        # MultiSteps passes extra arguments on, though its type does not say so.
+        takes_extra = isinstance(self._optimiser, optax.GradientTransformationExtraArgs)
+        takes_extra |= isinstance(getattr(update, "__self__", None), optax.MultiSteps)
+        return update(*arguments[:3], **({**arguments.extra, **functions} if takes_extra else {}))
+
+    def _on_lists(self, f: Callable[..., Any], view: View) -> Callable[..., Any]:
+        """A function of the stored parameters, such as the loss, as one of the plain ones."""
+
+        @functools.wraps(f)
+        def call(plain: PyTree, *args: Any, **kwargs: Any) -> Any:
+            if view.shortened:
+                raise NeedsEveryLayer
+            out = f(_restacked(plain, view, self._like.parameters), *args, **kwargs)
+            if eqx.is_array(out):
+                return out
+            gradients = jax.tree.leaves(out)
+            return jax.tree.map(lambda x: _row(gradients[x.leaf], x), view.show(out))
+
+        return call
+
+    def _without_functions(self, arguments: Arguments) -> Arguments:
+        extra = {name: x for name, x in arguments.extra.items() if name not in self._functions}
+        return arguments._replace(extra=extra)
+
+    def _numbers(self, paths: set[Path]) -> set[int]:
+        return {i for i, path in enumerate(self._plan.view.paths) if path in paths}
+
+
+def _planned(
+    method: Callable[..., Any],
     parameters: PyTree,
-    extra: Mapping[str, Any],
-    present: Mapping[Path, Any],
-    axis_of: Callable[[Level], Axis] = axis_by_size,
-    counts: Counts = lambda _: None,
-) -> tuple[dict[Path, Array], optax.OptState]:
-    """The updates by path, and the new state. Layers that are not `present` count for nothing."""
-    optimiser = optax.with_extra_args_support(optimiser)
-    functions = {name: x for name, x in extra.items() if is_function(x)}
-    extra = {name: x for name, x in extra.items() if name not in functions}
+    unfrozen: Unfrozen,
+    plan_of: Callable[[Callable[..., Any], View, dict[Hashable, Node]], Plan],
+) -> Plan:
+    """The plan of an optimiser's `init` or `update`, traced on as few layers as is safe."""
+    whole = View(parameters, unfrozen)
+    guard, tried = Guard(whole), [set()]
+    for sampled in get_args(Sampled):
+        views = [View(parameters, unfrozen, n, sampled) for n in SAMPLE_SIZES]
+        if views[0].shortened in tried:
+            continue
+        tried.append(views[0].shortened)
+        # An error may be the sample's fault. If not, the trace of all layers raises it again.
+        with contextlib.suppress(Exception):
+            guarded, nodes, plans = guard.guarded(method), {}, []
+            for guard.sample in views:
+                plans.append(plan_of(guarded, guard.sample, nodes))
+            if plans[0].holds_for_all_layers(plans[1]):
+                return plans[0]
+    return plan_of(method, whole, {})
 
-    def hidden(tree: PyTree) -> PyTree:
-        return jax.tree.map_with_path(lambda path, x: only_present(x, present.get(path)), tree)
 
-    def join(layers: Layers, *arrays: Array) -> Array:
-        layers.whole()
-        return stack_arrays(arrays)
+def _output(rows: list[tuple[Slot, Traced]], shape: tuple[int, ...], view: View) -> Output:
+    """What replaces a stored array of this shape, from what replaces each of its slots."""
+    first = rows[0][0]
+    n = math.prod(first.sizes)
+    items: list[Traced | None] = [None] * n
+    owner_rows = [0] * n
+    for slot, item in rows:
+        items[slot.row or 0], owner_rows[slot.row or 0] = item, (slot.place and slot.place.row) or 0
+    if not first.place:
+        return Output(items, shape[: len(first.sizes)])
+    owner = first.place.parameter
+    is_regrouped = first.sizes != view.sizes[owner]
+    return Output(items, shape[: len(first.sizes)], owner, owner_rows if is_regrouped else None)
 
-    def put_back(path: Path, x: Array, old: Array) -> Array:
-        return choose(present[path], x, old) if path in present else x
 
-    def update(view: View, gradients: Any, state: Any, shown: Any, extra: Any) -> Any:
-        def on_lists(f: Callable[..., Any]) -> Callable[..., Any]:
-            @functools.wraps(f)
-            def call(lists: PyTree, *args: Any, **kwargs: Any) -> Any:
-                new = by_path(restack(shaped(jax.tree.leaves(lists)), join))
-                whole = lambda path, old: put_back(path, new.get(path, old), old)
-                out = f(jax.tree.map_with_path(whole, parameters), *args, **kwargs)
-                if not eqx.is_array(out):  # a gradient
-                    out = jax.tree.map_with_path(lambda p, x: put_back(p, x, 0 * x), out)
-                return as_shown(view, unstack(out, lambda x, _, at: x[at], axis_of, view=view))
+def _restacked(plain: PyTree, view: View, parameters: PyTree) -> PyTree:
+    """The stored form of plain parameters. Frozen layers come from `parameters`."""
+    given = collections.defaultdict(dict)
+    for slot, x in zip(*map(jax.tree.leaves, (view.show(parameters), plain)), strict=True):
+        given[slot.leaf][slot.row] = slot, x
+    leaves, treedef = jax.tree.flatten(parameters)
 
-            return call
+    def stacked(old: Array, rows: dict[int | None, tuple[Slot, Array]]) -> Array:
+        if None in rows or not rows:
+            return rows[None][1] if rows else old
+        sizes = next(iter(rows.values()))[0].sizes
+        row = lambda i: rows[i][1] if i in rows else _row(old, Slot(0, i, sizes))
+        return stack_arrays([row(i) for i in range(math.prod(sizes))]).reshape(old.shape)
 
-        calls = {name: on_lists(f) for name, f in functions.items()}
-        shaped = jax.tree.structure(gradients).unflatten
-        args, extra = as_shown(view, ((gradients, state, shown), extra))
-        updates, state = optimiser.update(*args, **extra, **calls)
-        return shaped(jax.tree.leaves(updates)) if view == "plain lists" else updates, state
+    return treedef.unflatten(stacked(old, given[i]) for i, old in enumerate(leaves))
 
-    if "grad" in extra:
-        extra["grad"] = hidden(extra["grad"])
-    updates, state = over_layers(
-        update, [hidden(gradients), state, hidden(parameters), extra], axis_of, counts
+
+def _row(array: Array, slot: Slot) -> Array:
+    return array if slot.row is None else array[np.unravel_index(slot.row, slot.sizes)]
+
+
+def _has_layers(tree: PyTree) -> bool:
+    is_container = lambda x: isinstance(x, (Stack, Bank, Rolled))
+    return any(map(is_container, jax.tree.leaves(tree, is_container)))
+
+
+def changed_state(path: Path) -> TypeError:
+    return TypeError(
+        f"The optimiser's `update` adds or drops {show_path('state', path)}. A compiled step "
+        "needs `init` to return every array that the state will hold."
     )
-    return by_path(updates), state
-
-
-def only_present(x: Any, present: Array | None) -> Any:
-    """An argument for `over_layers` of which the other layers are zero, and left out of sums."""
-    return Partly(x if present is None else choose(present, x, jnp.zeros_like(x)), present)
-
-
-def scaled(updates: dict[Path, Array], by: Mapping[Path, Any] | None) -> dict[Path, Array]:
-    def scale(x: Array, factor: Any) -> Array:
-        if isinstance(factor, (np.ndarray, np.generic)) and (factor == 1).all():
-            return x
-        return x * jnp.asarray(factor, x.dtype).reshape(
-            factor.shape + (1,) * (x.ndim - factor.ndim)
-        )
-
-    return {p: scale(x, by[p]) if by and p in by else x for p, x in updates.items()}
-
-
-def with_leaves(tree: PyTree, parts: Parts, new: Mapping[Path, Array]) -> PyTree:
-    """`tree`, shaped like the model of `parts`, with new arrays. What is frozen stays so."""
-    leaves, treedef = jax.tree.flatten(tree, is_frozen)
-
-    def put(path: Path, old: Any) -> Any:
-        if path not in new:
-            return old
-        return Frozen(new[path], old.where) if is_frozen(old) else new[path]
-
-    return treedef.unflatten(map(put, parts.marks, leaves))
 
 
 def is_function(x: Any) -> bool:

@@ -42,7 +42,7 @@ def read(path: pathlib.Path, wanted: Callable[[bool], list[Stored]]) -> Iterator
     with damaged(path):
         index = ocp.Checkpointer(ocp.JsonCheckpointHandler()).restore(folder / "index")
         version, is_trainer = index["funcnets"], index["content"] == "trainer"
-    check_version(path, version)
+    version = check_version(path, version)
     like = wanted(is_trainer)
     targets = {tuple(leaf.names): leaf.tensor.array for leaf in like}
 
@@ -63,7 +63,7 @@ def read(path: pathlib.Path, wanted: Callable[[bool], list[Stored]]) -> Iterator
             for i, x in leaves.items()
         ]
         contents = contents_for(stored, like, is_trainer)
-    yield contents
+    yield contents._replace(version=version)
 
 
 def is_unused(path: pathlib.Path) -> bool:

@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 
 from ..containers import Bank, banks_in
 from ..loops import trace
-from . import _optimiser
+from ._optimiser import Arguments, Update, start
 
 
 def check_padding(optimiser: optax.GradientTransformation, parameters: PyTree) -> None:
@@ -40,7 +40,8 @@ def check_padding(optimiser: optax.GradientTransformation, parameters: PyTree) -
             own = change(parameters)
             value = lambda tree: jnp.zeros(())
             extra = {"step": jnp.int32(0), "value": value(own), "grad": own, "value_fn": value}
-            _optimiser.step(optimiser, own, _optimiser.start(optimiser, own), own, extra, {})
+            arguments = Arguments(own, start(optimiser, own, {})[0], own, extra)
+            Update(optimiser, arguments, {})(arguments, {}, {})
             return [], None
 
         inputs = (v for eqn in trace(step)[0].equations() for v in eqn.invars)

@@ -53,10 +53,11 @@ def read(path: pathlib.Path, _: Any) -> Iterator[Contents]:
     with file:
         metadata = file.metadata() or {}
         # Any safetensors file with the right names will do.
-        check_version(path, metadata.get("funcnets", VERSION))
+        version = check_version(path, metadata.get("funcnets", VERSION))
         with damaged(path):
             notes = json.loads(metadata["tensors"]) if "funcnets" in metadata else None
-        yield Contents(_Tensors(path, file, notes), {}, metadata.get("content") == "trainer")
+        is_trainer = metadata.get("content") == "trainer"
+        yield Contents(_Tensors(path, file, notes), {}, is_trainer, version)
 
 
 class _Tensors(Mapping[str, Tensor]):

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from ..containers import Bank, Rolled
 from ..loops import Stack
-from ..tree import Constant, Statistics, frozen_layers, is_frozen
+from ..tree import frozen_layers, is_data, is_frozen
 from ._tensors import is_array
 
 
@@ -67,14 +67,13 @@ def summary(model: PyTree) -> Summary:
     return Summary(tuple(merged.values()), parameters, parameters - frozen, size)
 
 
-def _rows(tree: PyTree, outer: str, lengths: tuple[int, ...], is_data: bool) -> Iterator[Row]:
-    kinds = Stack, Bank, Rolled, *(() if is_data else (Constant, Statistics))
-    for path, node in jax.tree.leaves_with_path(
-        tree, lambda x: isinstance(x, kinds) or is_frozen(x)
-    ):
+def _rows(tree: PyTree, outer: str, lengths: tuple[int, ...], in_data: bool) -> Iterator[Row]:
+    starts_data = lambda x: not in_data and is_data(x)
+    is_part = lambda x: isinstance(x, (Stack, Bank, Rolled)) or starts_data(x) or is_frozen(x)
+    for path, node in jax.tree.leaves_with_path(tree, is_part):
         name = (outer + jax.tree_util.keystr(path)).removeprefix(".")
         inside = lambda stack, index, name=name: _rows(
-            stack._layers, name + index, (*lengths, len(stack)), is_data
+            stack._layers, name + index, (*lengths, len(stack)), in_data
         )
         if isinstance(node, Stack):
             yield Row(name, f"Stack of {len(node):,}")
@@ -90,18 +89,18 @@ def _rows(tree: PyTree, outer: str, lengths: tuple[int, ...], is_data: bool) -> 
             yield Row(name, f"{len(node):,} rolled layers")
             for start, part, period, repeats in node._placed():
                 if repeats == 1:
-                    yield from _rows(part, f"{name}[{start}]", lengths, is_data)
+                    yield from _rows(part, f"{name}[{start}]", lengths, in_data)
                 else:
                     yield from inside(part, f"[{start}:{start + period * repeats}]")
-        elif isinstance(node, kinds):
+        elif starts_data(node):
             yield from _rows(node, name, lengths, True)
         elif is_array(array := node.value if is_frozen(node) else node):
-            yield _array_row(name, node, array, lengths, is_data)
+            yield _array_row(name, node, array, lengths, in_data)
 
 
-def _array_row(name: str, node: Any, array: Any, lengths: tuple[int, ...], is_data: bool) -> Row:
+def _array_row(name: str, node: Any, array: Any, lengths: tuple[int, ...], in_data: bool) -> Row:
     size, shape = math.prod(array.shape), array.shape[len(lengths) :]
-    counted = not is_data and jnp.issubdtype(array.dtype, jnp.inexact)
+    counted = not in_data and jnp.issubdtype(array.dtype, jnp.inexact)
     frozen = int(frozen_layers(node, lengths).sum()) * math.prod(shape)
     return Row(
         name,

@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -15,9 +15,9 @@ from jaxtyping import PyTree
 from ..loops import PerLayer, store_floats
 from ..tree import Fixed, aligned_empty
 from ._mesh import on_host, put
-from ._names import Named, map_named
+from ._names import Name, Named, Saved, map_named
 
-VERSION = 1
+VERSION = 2
 _PLAIN = (bool, int, float, complex, str)
 _MOST_LISTED = 200
 
@@ -48,6 +48,7 @@ class Contents(NamedTuple):
     tensors: Mapping[str, Tensor]  # of one layer each
     whole: Mapping[tuple[str, ...], Tensor]  # of all layers, where they are stored as wanted
     is_trainer: bool
+    version: int = VERSION
 
 
 def contents_for(stored: list[Stored], wanted: list[Stored], is_trainer: bool) -> Contents:
@@ -60,12 +61,13 @@ def contents_for(stored: list[Stored], wanted: list[Stored], is_trainer: bool) -
     )
 
 
-def check_version(path: Any, version: Any) -> None:
-    if str(version) != str(VERSION):
+def check_version(path: Any, version: Any) -> int:
+    if str(version) not in map(str, range(1, VERSION + 1)):
         raise ValueError(
-            f"{path} has checkpoint format {version!r:.40}, but this funcnets reads format "
+            f"{path} has checkpoint format {version!r:.40}, but this funcnets reads formats up to "
             f"{VERSION}. Upgrade funcnets, unless the file is damaged."
         )
+    return int(version)
 
 
 @contextlib.contextmanager
@@ -120,19 +122,36 @@ class Filler:
     """Fills trees from tensors by name, and notes whatever does not fit."""
 
     def __init__(self, contents: Contents):
-        self.tensors, self.whole = contents.tensors, contents.whole
+        self.tensors, self.whole, self.version = contents.tensors, contents.whole, contents.version
+        self.names = {*self.tensors, *(name for names in self.whole for name in names)}
         self.read: set[str] = set()
+        self.absent: list[str] = []  # that stay as in `like`, since they are missing or unlike
         self.missing: list[str] = []
         self.unlike: list[str] = []
         self.unfilled: list[str] = []  # of which `like` has only the shape
+        self.other_settings: list[str] = []  # of a trainer
+        self._added: dict[str, Tensor] = {}
 
-    def fill(self, like: PyTree, root: tuple[str, ...]) -> PyTree:
+    def fill(
+        self, like: PyTree, root: Name, on_trainer: Callable[[Saved, Name], Any] | None = None
+    ) -> PyTree:
         def leaf(named: Named) -> Any:
             expected = encode(named) if named.names else None
             found = expected and self._find(named, expected)
             return named.leaf if found is None else self._decode(found, named)
 
-        return map_named(leaf, like, root)
+        return map_named(leaf, like, root, on_trainer)
+
+    def take(self, name: str) -> Tensor | None:
+        """One tensor that fills no leaf of `like`."""
+        if name not in self.names:
+            return self._added.get(name)
+        self.read.add(name)
+        return self.tensors[name]
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        """A tensor for `take`, which an earlier format held in another way."""
+        self._added[name] = tensor
 
     def problems(self, root: tuple[str, ...], partial: bool) -> list[str]:
         partial = partial and len(self.missing) < len(self.read)  # with no match, it is a mistake
@@ -176,6 +195,7 @@ class Filler:
                 rows[i] = found.array
                 continue
             absent.append(i)
+            self.absent.append(name)
             if found is None:
                 self.missing.append(name)
             else:

@@ -9,6 +9,7 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
+from ..containers import banks_in
 from ..loops import check_key, initialise
 from ..tree import outline, split
 from . import _fit, _mesh
@@ -20,27 +21,29 @@ from ._evaluate import evaluate
 from ._freeze import Parts
 from ._history import History
 from ._names import Saved
-from ._optimiser import PerLayer
+from ._objective import Method
 from ._padding import check_padding
+from ._per_layer import PerLayer
 from ._state import State, start_optimiser
-from ._step import Method
 
 Model = TypeVar("Model")
 
 
 @jax.tree_util.register_pytree_node_class
 class Trainer(Saved, Generic[Model]):
-    """Trains any model with any Optax optimiser. `step` equals this, with lists for the stacks:
+    """Trains any model with any Optax optimiser.
+
+    `step` equals this, with lists for the stacks and dicts for the banks:
 
         value, gradients = eqx.filter_value_and_grad(loss)(model, *batch)
         updates, opt_state = optimiser.update(gradients, opt_state, model)
         model = optax.apply_updates(model, updates)
 
-    A bank's entries each have their own state, and are stepped only when they are used. `loss`
-    returns a scalar or a `fn.Loss`. Given `key`, step `i` passes it `key=fold_in(key, i)`.
+    `loss` returns a scalar or a `fn.Loss`. Given `key`, step `i` passes it `key=fold_in(key, i)`.
 
-    `mesh` splits each batch over devices. With `donate`, a step reuses the memory of the trainer
-    that takes it, and so uses it up. With `explain`, each compilation prints its cause.
+    With `sparse`, a bank's entry rests, with its optimiser state, in the steps that give it no
+    gradient. `mesh` splits each batch over devices. With `donate`, a step reuses the memory of the
+    trainer that takes it, and so uses it up. With `explain`, each compilation prints its cause.
 
     >>> loss = lambda w, x: (w * x - 6.0) ** 2
     >>> trainer, metrics = fn.Trainer(jnp.array(1.0), optax.sgd(0.125), loss).step(2.0)
@@ -57,6 +60,7 @@ class Trainer(Saved, Generic[Model]):
         loss: Callable[..., Any],
         *,
         key: PRNGKeyArray | None = None,
+        sparse: bool = False,
         mesh: Mesh | None = None,
         donate: bool = False,
         explain: bool = False,
@@ -68,9 +72,9 @@ class Trainer(Saved, Generic[Model]):
             )
         if key is not None:
             check_key(key, "`fn.Trainer`")
-        method = Method(optimiser, None, loss)
+        method = Method(optimiser, None, loss, bool(sparse))
         if isinstance(optimiser, PerLayer):
-            method = Method(optimiser.inner, optimiser.rates, loss)
+            method = method._replace(optimiser=optimiser.inner, rates=optimiser.rates)
         mesh = _mesh.mesh_of(model) if mesh is None else _mesh.automatic(mesh)
         state = _start(method, model, key, mesh)
         self._become(Setup(method, state, mesh, donate, explain), Arrays(split(state)[0]))
@@ -220,16 +224,17 @@ def _start(method: Method, model: Any, key: Any, mesh: Mesh | None) -> State:
 
     with _mesh.within(mesh):
         steps, key, model = jax.tree.map(own, (np.int32(0), key, model))
-        parameters = Parts.of(model).parameters
+        parameters = (parts := Parts.of(model)).parameters
         if not jax.tree.leaves(parameters):
             raise ValueError(
                 f"The model, a {type(model).__name__}, has no floating-point array to train. Make "
                 "it a pytree of arrays, such as an `eqx.Module`, and leave some of them unfrozen."
             )
         check_padding(method.optimiser, parameters)
+        sparse = method.sparse and bool(banks_in(model))
 
         def make() -> Any:
-            state = start_optimiser(method.optimiser, parameters)
+            state = start_optimiser(method.optimiser, parts, sparse)
             return _mesh.split_like(state, parameters, mesh) if mesh else state
 
-        return State(steps, key, model, *initialise(make))
+        return State(steps, key, model, sparse or None, *initialise(make))

@@ -1,283 +1,296 @@
-"""Runs a function that is written for lists of layers on stacks.
+"""Traces a function on lists and dicts, and runs it on stacks: each node once, under `vmap`.
 
-The function is traced on two layers and on three. If both traces make the same graph, and it never
-singles out a layer, then it is the graph for any number, and runs once on whole stacks. Otherwise
-the function is traced on every layer, and only what all of them share is vectorised.
+A node is *aligned* if every row of its owner has it, and it reads only aligned nodes, row by row.
+It then runs on the stored arrays as they come, however many rows they have. That is why a plan that
+was traced on a sample can run on all layers, and one that was traced on a whole bank on a few of
+its entries, unless it has *singled out* their parameters. Any other node gathers the rows it needs.
 """
 
+import collections
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, get_args
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, PyTree
+import numpy as np
+from jaxtyping import Array, Bool, Int, PyTree
 
 from ..loops import as_array, stack_arrays, trace
-from ..tree import Skeleton, choose, fingerprint, split
-from ._graph import Graph, Member, Node, Reducer, Value
-from ._levels import Level, Path
-from ._view import Axes, Axis, Layers, View, axis_by_size, restack, unstack
+from ..tree import choose, split
+from ._graph import ALL, Graph, Node, Operand, Reducer, Value
+from ._view import View
 
-_SAMPLES = 2, 3
-Task = tuple[Node, Member | None]  # a node, and whom to compute it for
-Counts = Callable[[Path], Iterable[Axes] | None]
-
-
-@dataclasses.dataclass(eq=False)
-class Partly:
-    """A parameter or gradient. Only the layers that are `present` take part in reductions."""
-
-    array: Array
-    present: Bool[Array, "*layers"] | None
-
-
-@dataclasses.dataclass(eq=False)
-class Count:
-    """An argument or result that every bank entry has its own copy of, by the axes of its group."""
-
-    array: Array
-    own: dict[Axes, Array]
-
-
-@dataclasses.dataclass(eq=False)
-class _Column:
-    """One leaf of the result, over all layers."""
-
-    axes: Axes
-    kind: Any
-    values: list[Value]
-
-
-class _Traced(NamedTuple):
-    graph: Graph
-    result: Skeleton
-    kinds: list[tuple[Axes, Any]]
-    roots: list[list[tuple[Task, int]]]  # for each array: one source for all layers, or one each
-
-
-def over_layers(
-    f: Callable[..., PyTree],
-    args: Sequence[PyTree],
-    axis_of: Callable[[Level], Axis] = axis_by_size,
-    counts: Counts = lambda _: None,
-) -> PyTree:
-    """`f(view, *args)` with lists for Stacks, in the arguments and the result.
-
-    For a leaf of the result that is a Count, `counts(path)` gives the groups that have their own.
-    """
-    errors = []
-    for view in get_args(View):
-        try:
-            return _over_layers(f, args, axis_of, counts, view)
-        except Exception as error:
-            errors.append(error)
-    # A mask that does not fit a view is a ValueError. Any other error tells more.
-    raise next((error for error in errors if not isinstance(error, ValueError)), errors[0])
-
-
-def _over_layers(f: Any, args: Any, axis_of: Any, counts: Any, view: View) -> PyTree:
-    nodes: dict[Hashable, Node] = {}
-    long: set[Axis] = set()
-
-    def traced(n: int | None, chosen: Callable[[Axis], bool]) -> _Traced:
-        def sample(axis: Axis) -> int | None:
-            if axis.size > max(_SAMPLES) and chosen(axis):
-                long.add(axis)
-                return n
-
-        show = lambda tree, leaf: unstack(tree, leaf, axis_of, sample, view)
-        graph = Graph(nodes, lambda axis: sample(axis) or axis.size)
-        return _trace(functools.partial(f, view), args, show, graph, counts)
-
-    for chosen in (lambda _: True), (lambda axis: axis.in_bank):
-        long.clear()
-        try:
-            small = traced(_SAMPLES[0], chosen)
-            tasks = _tasks(small)
-            if not long or _is_general(small, traced(_SAMPLES[1], chosen), tasks, long):
-                break
-        except Exception:
-            if not long:
-                raise
-    else:
-        tasks = _tasks(small := traced(None, lambda _: False))
-    return _run(small, tasks)
-
-
-def _trace(f: Callable[..., PyTree], args: Any, show: Any, graph: Graph, counts: Any) -> _Traced:
-    inputs: list[Value] = []
-    in_types = []
-
-    def leaf(x: Any, axes: Axes, index: tuple[int, ...]) -> Any:
-        array = x.array if isinstance(x, (Partly, Count)) else x
-        if not eqx.is_array(array):
-            return x
-        member = Member(axes, index) if axes or isinstance(x, Partly) else None
-        inputs.append(graph.input((id(x), axes), x, member, isinstance(x, Count)))
-        in_types.append(_layer_type(jax.typeof(array), len(axes)))
-        return _Input(len(inputs) - 1)
-
-    shown = [show(arg, leaf) for arg in args]
-
-    def flat(arrays: list[Array]) -> tuple[list[Array], Skeleton]:
-        fill = lambda x: arrays[x.number] if isinstance(x, _Input) else x
-        return split(f(*jax.tree.map(fill, shown)))
-
-    program, consts, skeleton = trace(flat, in_types)
-    consts = map(graph.constant, consts, program.in_types)
-    values = graph.read(program.jaxpr, [*consts, *inputs])
-    columns = (_Column((), t, [v]) for t, v in zip(program.out_types, values, strict=True))
-    result = restack(skeleton.fill(columns), _join, _describe)
-    kinds, roots = [], []
-
-    def output(path: Path, x: Any) -> Any:
-        def root(axes: Axes, values: list[Value]) -> _Input:
-            kinds.append((axes, x.kind))
-            roots.append(_sources(graph, axes, values))
-            return _Input(len(roots) - 1)
-
-        if not isinstance(x, _Column):
-            return x
-        groups, main = counts(path), root(x.axes, x.values)
-        if groups is None:
-            return main
-        repeated = lambda axes: x.values * len(_indices(graph, axes))
-        return Count(main, {axes: root(axes, repeated(axes)) for axes in groups})  # pyright: ignore
-
-    leaves, treedef = jax.tree.flatten(jax.tree.map_with_path(output, result))
-    return _Traced(graph, Skeleton(treedef, tuple(leaves)), kinds, roots)
+Present = Mapping[int, Bool[Array | np.ndarray, "*layers"]]  # by parameter, the rows that count
+OwnCounts = Mapping[int, Mapping[int, Int[Array, "*layers"]]]  # by parameter, then by input leaf
 
 
 @dataclasses.dataclass(frozen=True)
-class _Input:
-    number: int
+class Traced:
+    """An array of the function's result."""
+
+    value: Value
+    shape: tuple[int, ...]
+    dtype: Any
 
 
-def _layer_type(kind: Any, depth: int) -> Any:
+class Output(NamedTuple):
+    """One stored array of the result."""
+
+    items: Sequence[Traced | None]  # for each row shown. None if it is frozen
+    sizes: tuple[int, ...]  # of its leading axes
+    owner: int | None = None
+    owner_rows: Sequence[int] | None = None  # for each of its rows, unless they are the same
+
+
+class Plan:
+    """`f(view.show(arguments))`. Its `result` has a Traced for each array.
+
+    Set `outputs` to the stored arrays that are wanted of it.
+    """
+
+    def __init__(
+        self,
+        f: Callable[[PyTree], PyTree],
+        arguments: PyTree,
+        view: View,
+        nodes: dict[Hashable, Node],
+    ):
+        self.view, self.shown = view, view.show(arguments)
+        self.outputs: list[Output] = []
+        leaves = jax.tree.leaves(arguments)
+        slots = [x for x in jax.tree.leaves(self.shown) if eqx.is_array(leaves[x.leaf])]
+        self.first_slots = {slot.leaf: slot for slot in reversed(slots)}
+        types = {i: _row_type(leaves[i], len(x.sizes)) for i, x in self.first_slots.items()}
+
+        def flat(arrays: list[Array]) -> Any:
+            fresh = iter(arrays)
+            fill = lambda x: next(fresh) if x.leaf in types else leaves[x.leaf]
+            return split(f(jax.tree.map(fill, self.shown)))
+
+        program, consts, skeleton = trace(flat, [types[slot.leaf] for slot in slots])
+        shown_rows = collections.defaultdict(set)
+        for place in jax.tree.leaves(view.places):
+            shown_rows[place.parameter].update([] if place.frozen else [place.row])
+        self.graph = graph = Graph(nodes, shown_rows)
+        owned = lambda x: (x.place.parameter, x.place.row) if x.place else (None, x.row)
+        inputs = [graph.input(x.leaf, x.row, *owned(x)) for x in slots]
+        consts = map(graph.constant, consts, program.in_types)
+        values = graph.read(program.jaxpr, [*consts, *inputs])
+        self.result = skeleton.fill(
+            Traced(value, t.shape, t.dtype)
+            for value, t in zip(values, program.out_types, strict=True)
+        )
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        """Those that the outputs need, in an order to run them in."""
+        needed = {x.value.node for output in self.outputs for x in output.items if x}
+        needed.update(x.node for x in self.graph.effects)
+        for node in reversed(self.graph.nodes.values()):
+            if node in needed:
+                needed.update(x.node for x in node.operands)
+        return [node for node in self.graph.nodes.values() if node in needed]
+
+    @functools.cached_property
+    def aligned(self) -> set[Node]:
+        aligned: set[Node] = set()
+        for node in filter(self.graph.is_whole, self.nodes):
+            if isinstance(node.run, int):
+                fits = self.first_slots[node.run].sizes == self.view.sizes[node.owner or 0]
+            else:
+                fits = all(x.node in aligned for x in node.operands if x.node.has_rows)
+            aligned.update([node] * fits)
+        return aligned
+
+    @functools.cached_property
+    def singled_out(self) -> set[int | None]:
+        """The parameters whose rows are not all treated alike. None stands for rows of no owner."""
+        owners = {x.owner for x in self.nodes if x.has_rows and x not in self.aligned}
+        owners |= {
+            x.node.owner for n in self.nodes for x in n.operands if x.rows not in (None, ALL)
+        }
+        return owners | {x.owner for x in self.outputs if not self.source(x) or x.owner_rows}
+
+    def source(self, output: Output) -> Operand | None:
+        """The one node that gives all rows of an output, if there is one."""
+        values = {row: x.value for row, x in enumerate(output.items) if x}
+        node, out, _ = next(iter(values.values()))
+        n_rows = math.prod(self.view.sizes[node.owner or 0])
+        if node.has_rows and not (node in self.aligned and len(output.items) == n_rows):
+            return None
+        own = lambda row: Value(node, out, row if node.has_rows else None)
+        return Operand(node, out) if all(x == own(row) for row, x in values.items()) else None
+
+    def holds_for_all_layers(self, other: "Plan") -> bool:
+        """Given the plan of another sample, whether this one does not depend on their size."""
+        summary = lambda plan: [plan.source(x) or x for x in plan.outputs]
+        is_short = lambda x: len(x.items) < math.prod(x.sizes)
+        return (
+            not (self.graph.effects or other.graph.effects)
+            and all(plan.singled_out.isdisjoint(self.view.shortened) for plan in (self, other))
+            and not any(node.has_rows and node.owner is None for node in self.nodes)
+            and not any(is_short(x) and not self.source(x) for x in self.outputs)
+            and summary(self) == summary(other)
+        )
+
+    def reads(self, owners: set[int]) -> set[Node]:
+        """The nodes that follow from these parameters, other than through a sum or the like."""
+        found: set[Node] = set()
+        for node in self.nodes:
+            passes = not isinstance(node.run, Reducer)
+            if node.owner in owners or (passes and any(x.node in found for x in node.operands)):
+                found.add(node)
+        return found
+
+
+class Run:
+    """A plan on stored arrays: the leaves of its arguments.
+
+    Rows that are not `present` count for nothing in a reduction. Whatever follows from a count is
+    computed again for each parameter that has its own.
+    """
+
+    def __init__(self, plan: Plan, leaves: Sequence[Any], present: Present, counts: OwnCounts):
+        self.plan, self.leaves, self.present, self.counts = plan, leaves, present, counts
+        self._results: dict[Node, list[Any]] = {}
+        self._own_results: dict[tuple[Node, int], list[Any]] = {}
+        self._from_counts: set[Node] = set()
+        count_leaves = {leaf for own in counts.values() for leaf in own}
+        for node in plan.nodes:
+            self._results[node] = self._compute(node)
+            if isinstance(node.run, int):
+                follows = node.run in count_leaves
+            else:
+                is_shared = not (node.has_rows or node.owner is not None)
+                is_shared = is_shared and not isinstance(node.run, Reducer)
+                is_shared = is_shared and all(x.rows is None for x in node.operands)
+                follows = is_shared and any(x.node in self._from_counts for x in node.operands)
+            self._from_counts.update([node] * follows)
+
+    def array(self, output: Output, sizes: tuple[int, ...]) -> Array:
+        """An output, with leading axes of these sizes."""
+        first, n = next(filter(None, output.items)), math.prod(sizes)
+        own_rows = output.owner_rows or range(len(output.items))
+        if not sizes and not first.value.node.has_rows and not output.owner_rows:
+            return as_array(self._whole(Operand(*first.value[:2]), output.owner))
+        if source := self.plan.source(output):
+            x = self._in_rows(source, n, output.owner, output.owner_rows, None)
+            return x.reshape(sizes + first.shape) if len(sizes) != 1 else x
+        rows_by_source = collections.defaultdict(list)
+        for row, item in enumerate(output.items):
+            rows_by_source[item and Operand(*item.value[:2])].append(row)
+
+        def piece(source: Operand | None, rows: list[int]) -> Array:
+            if source is None:
+                return jnp.zeros((len(rows), *first.shape), first.dtype)
+            reads = [item.value.row or 0 for row in rows if (item := output.items[row])]
+            return self._in_rows(
+                source, len(rows), output.owner, [own_rows[i] for i in rows], reads
+            )
+
+        pieces = [piece(*pair) for pair in rows_by_source.items()]
+        order = np.argsort([row for rows in rows_by_source.values() for row in rows])
+        return _at(stack_arrays(pieces, jnp.concatenate), order).reshape(sizes + first.shape)
+
+    def _compute(self, node: Node) -> list[Any]:
+        run, operands = node.run, node.operands
+        is_aligned = node in self.plan.aligned
+        reads = None if is_aligned else dict(sorted(self.plan.graph.rows[node].items()))
+        if isinstance(run, int):
+            return [self._input(run, node, reads)]
+        if isinstance(run, Reducer):
+            terms = (run.reduce(self._term(x, run.neutral)) for x in operands)
+            return [functools.reduce(run.combine, terms)]
+        if not any(x.node.has_rows and x.rows is None for x in operands):
+            one = lambda x: self._take(x, x.rows)[0] if x.rows else self._whole(x, node.owner)
+            return run(*map(one, operands))
+        args, axes = [], []
+        for k, x in enumerate(operands):
+            if x.node.has_rows:
+                args.append(self._take(x, reads and [own[k] for own in reads.values()]))
+            elif self._is_own(x, node.owner):
+                args.append(_at(self._whole(x, node.owner), reads))
+            else:
+                args.append(self._whole(x, None))
+            axes.append(0 if x.node.has_rows or self._is_own(x, node.owner) else None)
+        return jax.vmap(run, axes)(*args)
+
+    def _input(self, leaf: int, node: Node, reads: Mapping[int, Any] | None) -> Any:
+        if not node.has_rows:
+            return self.leaves[leaf]
+        x = _merged(self.leaves[leaf], len(self.plan.first_slots[leaf].sizes))
+        return _at(x, reads and [stored or 0 for (stored,) in reads.values()])
+
+    def _term(self, term: Operand, neutral: Any) -> Array:
+        if term.rows is None:
+            return as_array(self._whole(term, None))
+        node, rows = term.node, None if term.rows == ALL else term.rows
+        x = self._take(term, rows)
+        if node.owner is None or node.owner not in self.present:
+            return x
+        if rows is None and node not in self.plan.aligned:
+            rows = sorted(self.plan.graph.rows[node])
+        return choose(_at(self.present[node.owner].ravel(), rows), x, neutral)
+
+    def _take(self, operand: Operand, rows: Any) -> Array:
+        """Some rows of a node, or with None all that it has."""
+        if rows is not None and operand.node not in self.plan.aligned:
+            rows = np.searchsorted(sorted(self.plan.graph.rows[operand.node]), rows)
+        return _at(self._results[operand.node][operand.out], rows)
+
+    def _in_rows(self, x: Operand, n: int, owner: int | None, own_rows: Any, reads: Any) -> Array:
+        """`n` rows for an owner: those that it `reads` of the node, or the node's one value."""
+        if x.node.has_rows:
+            return self._take(x, reads)
+        value = as_array(self._whole(x, owner))
+        if self._is_own(x, owner) and self.plan.view.sizes[owner or 0]:
+            return _at(value, own_rows)
+        return jnp.broadcast_to(value[None], (n, *value.shape))
+
+    def _is_own(self, operand: Operand, owner: int | None) -> bool:
+        return owner in self.counts and operand.node in self._from_counts
+
+    def _whole(self, operand: Operand, owner: int | None) -> Any:
+        """A node that has no rows. If it is the owner's own, it has the owner's rows."""
+        node = operand.node
+        if owner is None or not self._is_own(operand, owner):
+            return self._results[node][operand.out]
+        if (node, owner) not in self._own_results:
+            self._own_results[node, owner] = self._compute_own(node, owner)
+        return self._own_results[node, owner][operand.out]
+
+    def _compute_own(self, node: Node, owner: int) -> list[Any]:
+        counts, run = self.counts[owner], node.run
+        like = next(iter(counts.values()))
+        if isinstance(run, int):
+            count = counts[run] if run in counts else jnp.broadcast_to(self.leaves[run], like.shape)
+            return [_merged(count, like.ndim) if like.ndim else count]
+        assert not isinstance(run, Reducer)
+        axes = [0 if self._is_own(x, owner) else None for x in node.operands]
+        return (jax.vmap(run, axes) if like.ndim else run)(
+            *(self._whole(x, owner) for x in node.operands)
+        )
+
+
+def _row_type(array: Any, depth: int) -> Any:
+    kind = jax.typeof(array)
     sharding = kind.sharding.update(spec=jax.P(*kind.sharding.spec[depth:]))
     return kind.update(shape=kind.shape[depth:], sharding=sharding)
 
 
-def _join(layers: Layers, *leaves: Any) -> Any:
-    first = leaves[0]
-    if not isinstance(first, _Column):
-        return first
-    values = [value for column in leaves for value in column.values]
-    return _Column((layers.shell.axis, *first.axes), first.kind, values)
+def _merged(x: Any, depth: int) -> Array:
+    """With its `depth` leading axes as one."""
+    return x if depth == 1 else x.reshape(math.prod(x.shape[:depth]), *x.shape[depth:])
 
 
-def _describe(x: Any) -> Hashable:
-    return (x.axes, x.kind.shape, x.kind.dtype) if isinstance(x, _Column) else fingerprint(x)
-
-
-def _indices(graph: Graph, axes: Axes) -> list[tuple[int, ...]]:
-    return list(itertools.product(*(range(graph.shown(axis)) for axis in axes)))
-
-
-def _sources(graph: Graph, axes: Axes, values: list[Value]) -> list[tuple[Task, int]]:
-    members = [Member(axes, index) for index in _indices(graph, axes)]
-    node, out, _ = values[0]
-    own = graph.is_whole(node) and [x.member for x in values] == members
-    if axes and {x[:2] for x in values} == {(node, out)} and (own or node.axes is None):
-        return [(_task(Value(node, out, None), Member(axes, None)), out)]
-    return [(_task(x, member), x.out) for x, member in zip(values, members, strict=True)]
-
-
-def _task(operand: Value, member: Member | None) -> Task:
-    """What to compute for an operand, when its user is computed for `member`."""
-    node = operand.node
-    if node.axes is None:
-        return node, member.entry() if member and node.counts else None
-    return node, operand.member or member
-
-
-def _tasks(traced: _Traced) -> dict[Task, list[Task]]:
-    """Each task that the result needs, with those that it reads, in an order to run them in."""
-
-    def reads(node: Node, member: Member | None) -> list[Task]:
-        if member and member.at and (node.operands is None or traced.graph.is_whole(node)):
-            return [(node, Member(member.axes, None))]
-        return [_task(x, member) for x in node.operands or ()]
-
-    roots = [_task(x, None) for x in traced.graph.effects]
-    roots += [task for sources in traced.roots for task, _ in sources]
-    todo: list[tuple[Task, list[Task] | None]] = [(task, None) for task in reversed(roots)]
-    order: dict[Task, list[Task]] = {}
-    while todo:
-        task, needs = todo.pop()
-        if needs is not None:
-            order[task] = needs
-        elif task not in order:
-            needs = reads(*task)
-            todo += [(task, needs), *((need, None) for need in reversed(needs))]
-    return order
-
-
-def _is_general(small: _Traced, large: _Traced, tasks: Iterable[Task], sampled: set[Axis]) -> bool:
-    singled_out = (m.axes for _, m in tasks if m and m.at)
-    listed = (axes for (axes, _), rs in zip(small.kinds, small.roots, strict=True) if len(rs) > 1)
-    return (
-        not (small.graph.effects or large.graph.effects)
-        and all(map(sampled.isdisjoint, itertools.chain(singled_out, listed)))
-        and (small.kinds, small.roots) == (large.kinds, large.roots)
-        and fingerprint(small.result) == fingerprint(large.result)
-    )
-
-
-class _Result(NamedTuple):
-    arrays: list[Any]
-    depth: int  # how many leading axes of layers they have
-    present: Any  # which of those layers take part in reductions; None for all
-
-
-def _run(traced: _Traced, tasks: dict[Task, list[Task]]) -> PyTree:
-    results: dict[Task, _Result] = {}
-    for task, needs in tasks.items():
-        results[task] = _compute(*task, needs, [results[need] for need in needs])
-
-    def array(kind: tuple[Axes, Any], sources: list[tuple[Task, int]]) -> Array:
-        sizes, shape = tuple(axis.size for axis in kind[0]), kind[1].shape
-        arrays = [as_array(results[task].arrays[out]) for task, out in sources]
-        if len(arrays) > 1:
-            return stack_arrays(arrays).reshape(*sizes, *shape)
-        missing = range(results[sources[0][0]].depth, len(sizes))
-        return jnp.broadcast_to(jax.lax.expand_dims(arrays[0], missing), (*sizes, *shape))
-
-    arrays = list(map(array, traced.kinds, traced.roots))
-
-    def fill(x: Any) -> Any:
-        if isinstance(x, Count):
-            return Count(fill(x.array), {axes: fill(own) for axes, own in x.own.items()})
-        return arrays[x.number] if isinstance(x, _Input) else x
-
-    return traced.result.treedef.unflatten(map(fill, traced.result.leaves))
-
-
-def _compute(node: Node, member: Member | None, needs: list[Task], got: list[_Result]) -> _Result:
-    depth = len(member.axes) if member and member.at is None else 0
-    if member and needs and needs[0][0] is node:  # one layer of a result for all
-        one = lambda x: x if x is None else x[member.at]
-        return _Result(list(map(one, got[0].arrays)), 0, one(got[0].present))
-    if node.operands is None:
-        source = node.run
-        if isinstance(source, Count):
-            return _Result([source.own[member.axes] if member else source.array], depth, None)
-        if isinstance(source, Partly):
-            return _Result([source.array], depth, source.present)
-        return _Result([source], depth, None)
-    args = [result.arrays[x.out] for x, result in zip(node.operands, got, strict=True)]
-    if isinstance(reducer := node.run, Reducer):
-        terms = (
-            x if r.present is None else choose(r.present, x, reducer.neutral)
-            for x, r in zip(map(as_array, args), got, strict=True)
-        )
-        return _Result([functools.reduce(reducer.combine, map(reducer.reduce, terms))], 0, None)
-    run = node.run
-    for level in reversed(range(depth)):
-        run = jax.vmap(run, [0 if result.depth > level else None for result in got])
-    masks = (r.present for r in got if r.present is not None and node.axes is not None)
-    return _Result(run(*args), depth, next(masks, None))
+def _at(x: Any, rows: Iterable[int] | None) -> Any:
+    if rows is None:
+        return x
+    index = np.fromiter(rows, np.int32)
+    if (np.diff(index) != 1).any():
+        return x[index]
+    return x if len(index) == len(x) else x[index[0] : index[-1] + 1]

@@ -1,196 +1,339 @@
-"""Shows an optimiser each Stack as the list of its layers, and stacks what it returns."""
+"""Shows an optimiser the model as plain lists and dicts, and stacks what comes back.
 
-import itertools
-import traceback
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal, NamedTuple, NoReturn
+A stored array has leading axes for the stacks around it. Its layers, counted through all those
+axes, are its *rows*. `View.show` gives the plain tree, with a `Slot` for each row of each array:
+
+    {"blocks": Stack(w)}  ->  {"blocks": [Slot(leaf=0, row=0), Slot(leaf=0, row=1), ...]}
+
+A part of a tree that is shaped like the parameters, as Adam's `mu` is, is a *copy*. Each slot in a
+copy has the `Place` of the parameter that it belongs to. `View.fold` stacks copies again. Where the
+layers of a copy differ, as under a mask by index, they stay apart: nothing is lost either way.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import jax
-from jax.tree_util import DictKey, SequenceKey
-from jaxtyping import PyTree
+import numpy as np
+import optax
+from jaxtyping import Bool, PyTree
 
-from ..loops import Stack, from_stored, zip_leaves
-from ..tree import fingerprint
-from ._levels import LAYERS, Level, Path, rebuild
+from ..containers import Bank, Rolled, bank_of_groups
+from ..loops import PerLayer, Stack, from_stored, reveal
+from ..tree import Fixed
+from ._levels import Path, holding, survey
 
-
-class Axis(NamedTuple):
-    """Leaves that share an Axis have their layers paired up, as parameters and gradients do."""
-
-    name: Hashable
-    size: int
-    in_bank: bool
-
-
-Axes = tuple[Axis, ...]
-
-# A mask must be a prefix of the tree. "lists" suits one that is mapped from the tree. In "by leaf"
-# the Stacks stay and each array in them becomes Layers, which suits a mask shaped like the model.
-# "plain lists" suits one that is written out, but leaves the optimiser's state unstacked.
-View = Literal["lists", "by leaf", "plain lists"]
+SAMPLE_SIZES = 2, 3
+Sampled = Literal["all", "banks"]
+Describe = Callable[[Any], Hashable]  # equal for leaves that can stack
+_Pair = tuple[PyTree, PyTree]  # a part of the plain parameters, and the same part of a copy
 
 
-def axis_by_size(level: Level) -> Axis:
-    return Axis(None, level.size, level.in_bank)
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """One row of one parameter."""
+
+    parameter: int  # in the order of `View.paths`
+    row: int | None  # None outside all stacks
+    frozen: bool
 
 
-class NeedsEveryLayer(Exception):
-    """A sample of the layers was asked something that only all of them can answer."""
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """One row of one leaf of a stored tree."""
+
+    leaf: int
+    row: int | None = None
+    sizes: tuple[int, ...] = ()  # of the leaf's leading axes, as far as they are shown
+    place: Place | None = None
 
 
-class Shell(NamedTuple):
-    axis: Axis
-    stack: tuple[Any, ...] | None  # the Stack's length and options; None around a single array
-    sampled: bool
-    key: Any  # how the layers appear in a path, if not by their index
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """What is to become one stored leaf: an item for each row shown, or None if that is frozen."""
+
+    items: Sequence[Any]
+    sizes: tuple[int, ...]  # of the leading axes
+
+    def first(self) -> Any:
+        return next(item for item in self.items if item is not None)
 
 
-@jax.tree_util.register_pytree_with_keys_class
-class Layers(Sequence[Any]):
-    """A list of layers that remembers its Stack. It may hold a sample only."""
-
-    def __init__(self, items: Sequence[Any], shell: Shell):
-        self.items, self.shell = list(items), shell
-
-    def whole(self) -> list[Any]:
-        if self.shell.sampled:
-            raise NeedsEveryLayer
-        return self.items
-
-    def __getitem__(self, index: Any) -> Any:
-        if self.shell.axis.in_bank:
-            raise TypeError(
-                "An optimiser cannot pick a bank's entries by name. Use `fn.freeze`, or give the "
-                "Trainer `fn.per_layer(optimiser, rates=...)` with nothing chained around it."
-            )
-        return self.whole()[index]
-
-    def __len__(self) -> int:
-        return len(self.whole())
-
-    def __repr__(self) -> str:
-        return f"a list of {self.shell.axis.size} layers"
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Shell]:
-        key = lambda i: self.shell.key or (_UNTOLD if self.shell.sampled else SequenceKey(i))
-        return [(key(i), item) for i, item in enumerate(self.items)], self.shell
-
-    @classmethod
-    def tree_unflatten(cls, shell: Shell, items: Sequence[Any]) -> "Layers":
-        return cls(items, shell)
+class _Unlike(Exception):
+    """A tree is not shaped like the parameters, or its layers are not shaped like each other."""
 
 
-class _Untold:
-    """Stands in a path for the index of a sampled layer, and objects when it is read."""
+class View:
+    """All layers, or of the long stacks that are `sampled`, only the first `sample`.
 
-    @property
-    def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return SequenceKey  # for `isinstance` and `match`
-
-    @property
-    def idx(self) -> NoReturn:
-        raise NeedsEveryLayer
-
-    def __eq__(self, other: object) -> bool:
-        if type(other) is SequenceKey:
-            raise NeedsEveryLayer
-        return self is other
-
-    def __hash__(self) -> NoReturn:
-        raise NeedsEveryLayer
-
-    def __repr__(self) -> str:
-        # JAX prints paths to name a function's arguments. Anyone else may act on the text.
-        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-        callers = (name for name in modules if name != __name__)
-        if all("tree" in name for name in itertools.takewhile(_is_jax, callers)):
-            raise NeedsEveryLayer
-        return "[?]"
-
-
-def _is_jax(module: str) -> bool:
-    return module.partition(".")[0] == "jax"
-
-
-_UNTOLD = _Untold()
-_ANY_ENTRY = DictKey("*")
-
-
-def unstack(
-    tree: PyTree,
-    leaf: Callable[[Any, Axes, tuple[int, ...]], Any],
-    axis_of: Callable[[Level], Axis],
-    sample: Callable[[Axis], int | None] = lambda _: None,
-    view: View = "lists",
-) -> PyTree:
-    """`tree` with Layers for Stacks, and `leaf(array, its axes, one index on each)` for leaves.
-
-    `sample` tells how many layers of an axis to show, if not all.
+    The frozen layers of an array are shown as None, as an array that is frozen whole is. A sample
+    stands for any layers, and so leaves none out.
     """
 
-    def count(axis: Axis) -> range:
-        return range(sample(axis) or axis.size)
+    def __init__(
+        self,
+        parameters: PyTree,
+        unfrozen: Mapping[Path, Bool[np.ndarray, "*layers"]],
+        sample: int | None = None,
+        sampled: Sampled = "all",
+    ):
+        self.parameters, self.sample, self._only_banks = parameters, sample, sampled == "banks"
+        levels = survey(parameters)[0]
+        self.paths = list(levels)
+        shown = lambda own: tuple(self._count(level.size, level.in_bank) for level in own)
+        self.sizes = list(map(shown, levels.values()))  # of each parameter's leading axes
+        whole = [tuple(level.size for level in own) for own in levels.values()]
+        self.shortened = {i for i, sizes in enumerate(whole) if sizes != self.sizes[i]}
+        self._unfrozen = {
+            i: unfrozen[path].ravel()
+            for i, path in enumerate(self.paths)
+            if path in unfrozen and i not in self.shortened
+        }
 
-    def as_lists(tree: PyTree, path: Path, axes: Axes, index: tuple[int, ...]) -> PyTree:
-        def on_stack(level: Level, stack: Stack[Any]) -> Layers:
-            axis, inner = axis_of(level), level.path + LAYERS
-            key = _ANY_ENTRY if axis.in_bank else None
-            items = [
-                as_lists(stack._layers, inner, (*axes, axis), (*index, i)) for i in count(axis)
-            ]
-            options = len(stack), stack.remat, stack.unroll
-            return Layers(items, Shell(axis, options, bool(sample(axis)), key))
+    @functools.cached_property
+    def places(self) -> PyTree:
+        """The plain parameters, with a Place for each."""
 
-        return rebuild(tree, lambda _, x: leaf(x, axes, index), on_stack, path)
+        def place(slot: Slot) -> Place:
+            unfrozen = self._unfrozen.get(slot.leaf)
+            frozen = unfrozen is not None and not unfrozen[slot.row]
+            return Place(slot.leaf, slot.row, frozen)
 
-    def by_leaf(tree: PyTree, path: Path, axes: Axes) -> PyTree:
-        def on_leaf(path: Path, x: Any, index: tuple[int, ...] = ()) -> Any:
-            if len(index) == len(axes):
-                return leaf(x, axes, index)
-            axis = axes[len(index)]
-            items = [on_leaf(path, x, (*index, i)) for i in count(axis)]
-            return Layers(items, Shell(axis, None, bool(sample(axis)), path[-1]))  # ends as it did
+        return self._plain(self.parameters, place)
 
-        def on_stack(level: Level, stack: Stack[Any]) -> Stack[Any]:
-            return stack._with(by_leaf(stack._layers, level.path + LAYERS, (*axes, axis_of(level))))
+    def show(self, tree: PyTree) -> PyTree:
+        """`tree` as lists and dicts, with Slots that number its leaves."""
 
-        return rebuild(tree, on_leaf, on_stack, path)
+        def placed(place: Place, part: PyTree) -> PyTree:
+            own = lambda slot: Slot(slot.leaf, slot.row, slot.sizes, place)
+            return None if place.frozen else jax.tree.map(own, part)
 
-    return by_leaf(tree, (), ()) if view == "by leaf" else as_lists(tree, (), (), ())
+        return self.map_copies(
+            lambda _, copy: _zip(placed, self.places, copy), self._plain(tree, lambda slot: slot)
+        )
+
+    def show_alike(self, copy: PyTree) -> PyTree:
+        """What `fold` gave, as lists and dicts, with each Column's first item in all its rows."""
+        items = [column.first() for column in jax.tree.leaves(copy)]
+        plain = self._plain(copy, lambda slot: items[slot.leaf])
+        if not self._unfrozen:
+            return plain
+        return _zip(lambda place, part: None if place.frozen else part, self.places, plain)
+
+    def map_copies(self, f: Callable[[Path, PyTree], Any], plain: PyTree) -> PyTree:
+        """Replaces each copy by `f(path, copy)`."""
+
+        def visit(path: Path, node: Any) -> Any:
+            if self.is_copy(node):
+                return f(path, node)
+            inner = lambda key, child: child if child is node else visit(path + key, child)
+            return jax.tree.map_with_path(inner, node, is_leaf=lambda x: x is not node)
+
+        return visit((), plain)
+
+    def is_copy(self, node: Any) -> bool:
+        def check(_: Place, part: PyTree) -> PyTree:
+            # A chain's states are no copy of a tuple of arrays, though they are as many.
+            if any(map(_is_optax_state, jax.tree.leaves(part, _is_optax_state))):
+                raise _Unlike
+            return part
+
+        try:
+            return not _is_absent(node) and _zip(check, self.places, node) is not None
+        except _Unlike:
+            return False
+
+    def owners(self, copy: PyTree) -> set[Path]:
+        """The parameters that a copy holds something for."""
+        found: set[int] = set()
+
+        def note(place: Place, part: PyTree) -> PyTree:
+            found.update([place.parameter] if jax.tree.leaves(part) else [])
+            return part
+
+        _zip(note, self.places, copy)
+        return {self.paths[i] for i in found}
+
+    def fold(self, copy: PyTree, describe: Describe) -> PyTree:
+        """A copy, or a prefix of one, stored as the parameters are, with Columns for leaves."""
+        return _Folder(describe, self._count).fold(self.parameters, [(self.places, copy)], ())
+
+    def _count(self, size: int, in_bank: bool) -> int:
+        is_long = size > max(SAMPLE_SIZES) and (in_bank or not self._only_banks)
+        return self.sample if self.sample and is_long else size
+
+    def _plain(self, tree: PyTree, on_slot: Callable[[Slot], Any]) -> PyTree:
+        def rows_of(tree: PyTree, rows: Sequence[int | None], sizes: tuple[int, ...]) -> list[Any]:
+            leaves, treedef = jax.tree.flatten(tree, _is_container)
+            columns = [column(leaf, rows, sizes) for leaf in leaves]
+            return [treedef.unflatten([own[k] for own in columns]) for k in range(len(rows))]
+
+        def layers(stack: Any, rows: Any, sizes: Any, in_bank: bool = False) -> list[list[Any]]:
+            n = self._count(len(stack), in_bank)
+            inner = [(row or 0) * n + i for row in rows for i in range(n)]
+            items = rows_of(_as_filtered(stack._layers), inner, (*sizes, n))
+            return [items[k * n : (k + 1) * n] for k in range(len(rows))]
+
+        def column(node: Any, rows: Sequence[int | None], sizes: tuple[int, ...]) -> list[Any]:
+            if isinstance(node, Slot):
+                return [on_slot(Slot(node.leaf, row, sizes)) for row in rows]
+            if isinstance(node, Stack):
+                return layers(node, rows, sizes)
+            if isinstance(node, Bank):
+                dicts: list[dict[str, Any]] = [{} for _ in rows]
+                for group, names in zip(node._groups, node._directory.members, strict=True):
+                    for own, items in zip(dicts, layers(group, rows, sizes, True), strict=True):
+                        own.update(zip(names, items, strict=False))
+                return dicts
+            lists: list[list[Any]] = [[] for _ in rows]
+            for _, part, period, repeats in node._placed():
+                if repeats == 1:
+                    runs = [[item] for item in rows_of(_as_filtered(part), rows, sizes)]
+                else:
+                    runs = layers(part, rows, sizes)
+                for own, run in zip(lists, runs, strict=True):
+                    own += run if period == 1 else (item for items in run for item in items)
+            return lists
+
+        treedef = jax.tree.structure(tree)
+        return rows_of(treedef.unflatten(map(Slot, range(treedef.num_leaves))), [None], ())[0]
 
 
-def as_shown(view: View, tree: PyTree) -> PyTree:
-    def plain(node: Any) -> Any:
-        if not is_layers(node):
-            return node
-        if node.shell.axis.in_bank:
-            return Layers(as_shown(view, node.items), node.shell)
-        return as_shown(view, node.whole())
+class _Folder:
+    """Walks the stored parameters, `like`, beside the same part of a copy in each of its rows."""
 
-    return jax.tree.map(plain, tree, is_leaf=is_layers) if view == "plain lists" else tree
+    def __init__(self, describe: Describe, count: Callable[[int, bool], int]):
+        self.describe, self.count = describe, count
+
+    def fold(self, like: Any, pairs: Sequence[_Pair], sizes: tuple[int, ...]) -> PyTree:
+        if isinstance(like, (Fixed, PerLayer)):
+            return like
+        if not pairs:  # an empty stack
+            return jax.tree.map(lambda _: None, like)
+        if isinstance(pairs[0][0], Place) or not all(_same_node(*pair) for pair in pairs):
+            return self._columns(pairs, sizes)
+        if not _is_container(like):
+            children, treedef = _one_level(like)
+            rows = [zip(*map(_children, pair), strict=True) for pair in pairs]
+            columns = zip(children, zip(*rows, strict=True), strict=True)
+            return treedef.unflatten([self.fold(child, own, sizes) for child, own in columns])
+        try:
+            return self._container(like, pairs, sizes)
+        except _Unlike:
+            if sizes:
+                raise
+        return self._regrouped(like, *pairs[0]) or self._columns(pairs, ())
+
+    def _container(self, like: Any, pairs: Sequence[_Pair], sizes: tuple[int, ...]) -> PyTree:
+        def stack(like: Stack[Any], keys: Sequence[Any]) -> Stack[Any]:
+            items = [(places[key], copy[key]) for places, copy in pairs for key in keys]
+            return like._with(self.fold(like._layers, items, (*sizes, len(like))))
+
+        if isinstance(like, Stack):
+            return stack(like, range(self.count(len(like), False)))
+        if isinstance(like, Bank):
+            shown = lambda names: names[: self.count(len(names), True)]
+            groups = map(stack, like._groups, map(shown, like._directory.members))
+            return holding(like, tuple(groups))
+        parts, start = [], 0
+        for _, part, period, repeats in like._placed():
+            starts = range(start, start := start + period * self.count(repeats, False), period)
+            if repeats == 1:
+                parts.append(
+                    self.fold(part, [(a[start - 1], b[start - 1]) for a, b in pairs], sizes)
+                )
+            else:
+                parts.append(
+                    stack(part, [slice(i, i + period) if period > 1 else i for i in starts])
+                )
+        return holding(like, tuple(parts))
+
+    def _regrouped(self, like: Any, places: PyTree, copy: PyTree) -> Bank[Any] | None:
+        """A bank whose entries differ, with a group for each form that they have."""
+        if not isinstance(like, Bank) or len(copy) < len(like):
+            return None
+        alike: dict[Hashable, list[str]] = {}
+        for group, names in enumerate(like._directory.members):
+            for name in names:
+                alike.setdefault((group, self._kind(copy[name])), []).append(name)
+        stacks, group_of = [], {}
+        for names in alike.values():
+            layers = like._groups[like._directory.place(names[0])[0]]._layers
+            try:
+                folded = self.fold(layers, [(places[n], copy[n]) for n in names], (len(names),))
+            except _Unlike:  # within an entry
+                return None
+            group_of |= dict.fromkeys(names, len(stacks))
+            stacks.append(from_stored(folded, len(names)))
+        return bank_of_groups(stacks, {name: group_of[name] for name in like.names})
+
+    def _columns(self, pairs: Sequence[_Pair], sizes: tuple[int, ...]) -> PyTree:
+        is_shown = [not (isinstance(place, Place) and place.frozen) for place, _ in pairs]
+        shown = [part for (_, part), yes in zip(pairs, is_shown, strict=True) if yes]
+        if len(set(map(self._kind, shown))) > 1:
+            raise _Unlike
+        if not shown:
+            return None
+
+        def column(*leaves: Any) -> Column:
+            items: Iterator[Any] = iter(leaves)
+            return Column([next(items) if yes else None for yes in is_shown], sizes)
+
+        return jax.tree.map(column, *shown)
+
+    def _kind(self, part: PyTree) -> Hashable:
+        leaves, treedef = jax.tree.flatten(part)
+        return treedef, *map(self.describe, leaves)
 
 
-def restack(
-    tree: PyTree, join: Callable[..., Any], describe: Callable[[Any], Hashable] = jax.typeof
-) -> PyTree:
-    """Undoes `unstack`, with `join(layers, *leaves)`. Layers that differ stay a list."""
-
-    def kind(item: PyTree) -> Hashable:
-        leaves, treedef = jax.tree.flatten(item)
-        return fingerprint(treedef), tuple(map(describe, leaves))
-
-    def visit(node: Any) -> Any:
-        if not isinstance(node, Layers):
-            return node
-        items = [restack(item, join, describe) for item in node.items]
-        if len(set(map(kind, items))) > 1:
-            node.whole()
-            return Layers(items, node.shell)
-        layers = zip_leaves(lambda *xs: join(node, *xs), items) if items else None
-        return layers if node.shell.stack is None else from_stored(layers, *node.shell.stack)
-
-    return jax.tree.map(visit, tree, is_leaf=is_layers)
+def _zip(f: Callable[[Place, PyTree], Any], places: PyTree, node: Any) -> PyTree:
+    """`node` with `f(place, part)` for the part that it has at each parameter."""
+    if isinstance(places, Place):
+        return f(places, node)
+    if places is None or _is_absent(node):
+        return node
+    if not _same_node(places, node):
+        raise _Unlike
+    children, treedef = _one_level(node)
+    return treedef.unflatten(map(functools.partial(_zip, f), _children(places), children))
 
 
-def is_layers(x: Any) -> bool:
-    return isinstance(x, Layers)
+def _same_node(places: PyTree, node: Any) -> bool:
+    if type(places) is not type(node):
+        return False
+    if isinstance(node, dict):
+        return places.keys() == node.keys()
+    return not isinstance(node, (list, tuple)) or len(places) == len(node)
+
+
+def _one_level(node: Any) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(node, lambda x: x is not node)
+
+
+def _children(node: Any) -> list[Any]:
+    return _one_level(node)[0]
+
+
+def _is_absent(node: Any) -> bool:
+    return node is None or isinstance(node, optax.MaskedNode)
+
+
+def _is_optax_state(node: Any) -> bool:
+    return type(node).__module__.startswith("optax.") and not _is_absent(node)
+
+
+def _is_container(node: Any) -> bool:
+    return _is_container_type(type(node))
+
+
+@functools.lru_cache(maxsize=1024)  # asking a module's abstract class takes microseconds
+def _is_container_type(cls: type) -> bool:
+    return issubclass(cls, (Stack, Bank, Rolled))
+
+
+def _as_filtered(layers: PyTree) -> PyTree:
+    """None for the Python values that a container hides, as `eqx.filter` gives on a list."""
+    shown = reveal(layers, lambda floats: floats.values[0])
+    return jax.tree.map(lambda x: x if isinstance(x, Slot) else None, shown)

@@ -18,13 +18,15 @@ from ._frozen import (
 from ._host import aligned_empty, suits_numpy
 from ._index import TAKE, check_index, choose, is_traced, refuse_outside, take, watch_outside
 from ._markers import (
+    Caller,
     Constant,
     Container,
     Fixed,
     Statistics,
     converts,
     has_statistics,
-    is_statistics,
+    is_data,
+    is_running_state,
     unwrap,
 )
 from ._split import Skeleton, split
@@ -32,6 +34,7 @@ from ._split import Skeleton, split
 __all__ = [
     "TAKE",
     "ArrayType",
+    "Caller",
     "Constant",
     "Container",
     "Fixed",
@@ -47,8 +50,9 @@ __all__ = [
     "frozen_layers",
     "has_frozen",
     "has_statistics",
+    "is_data",
     "is_frozen",
-    "is_statistics",
+    "is_running_state",
     "is_traced",
     "map_marks",
     "marks_of",

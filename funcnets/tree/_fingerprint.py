@@ -50,6 +50,7 @@ def fingerprint(value: Any, _parents: tuple[int, ...] = ()) -> Hashable:
     parts = _parts(value)
     if parts is not None:
         _parents += (id(value),)
+        parts = *parts, *_attributes(value)
         return kind, tuple([fingerprint(part, _parents) for part in parts])
     try:
         hash(value)
@@ -70,7 +71,7 @@ def _parts(value: Any) -> Any:
     if isinstance(value, (tuple, list)):
         return value
     if isinstance(value, dict):
-        return list(value.items())
+        return [*value.items(), getattr(value, "default_factory", None)]
     if isinstance(value, types.FunctionType):
         cells = value.__closure__ or ()
         scope = _Identity(value.__globals__)
@@ -83,11 +84,26 @@ def _parts(value: Any) -> Any:
         return value.start, value.stop, value.step
     if isinstance(value, set):
         return list(value)
-    if isinstance(value, types.SimpleNamespace) or dataclasses.is_dataclass(value):
-        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else None
-        names = [field.name for field in fields] if fields is not None else vars(value)
-        return [(name, getattr(value, name, None)) for name in names]
-    return None
+    if dataclasses.is_dataclass(value):
+        return [(x.name, getattr(value, x.name, None)) for x in dataclasses.fields(value)]
+    return () if isinstance(value, types.SimpleNamespace) else None
+
+
+def _attributes(value: Any) -> list[tuple[str, Any]]:
+    """What has been set on a compound value besides its parts, as `__post_init__` may."""
+    kind = type(value)
+    if kind is types.MethodType or not (own := getattr(value, "__dict__", None)):
+        return []
+    fields = {x.name for x in dataclasses.fields(value)} if dataclasses.is_dataclass(value) else ()
+    return [
+        (name, x)
+        for name, x in own.items()
+        if name not in fields
+        and not (name.startswith("__") and name.endswith("__"))
+        and not isinstance(getattr(kind, name, None), functools.cached_property)
+        # Flax gives each module a serial number, and a record of how far it is set up.
+        and type(x).__name__ not in ("FlaxId", "_ModuleInternalState")
+    ]
 
 
 def _held(cell: types.CellType) -> Any:

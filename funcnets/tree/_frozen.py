@@ -3,6 +3,9 @@
 A frozen array is wrapped, so that the mark goes wherever the array does: into stacks, slices and
 other models. The module that holds it becomes a subclass that unwraps it on each read, so that the
 module's own code still sees an array.
+
+The wrapper stops the gradient of whatever is put in it. `jax.grad` rebuilds its argument around
+tracers, so that covers every way of reading the array, `jax.tree.leaves` included.
 """
 
 import dataclasses
@@ -16,6 +19,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from ._index import choose, is_traced
 from ._markers import Container
 
 
@@ -25,6 +29,7 @@ class Flags:
 
     shape: tuple[int, ...]
     bits: bytes
+    rank: int  # of one layer's array
 
     def array(self) -> np.ndarray:
         return np.frombuffer(self.bits, bool).reshape(self.shape)
@@ -38,6 +43,10 @@ class Frozen:
     value: Array
     where: Flags | None = dataclasses.field(default=None, metadata={"static": True})  # None: all
 
+    def __post_init__(self) -> None:
+        if is_traced(self.value) and isinstance(self.value, _differentiating()):
+            object.__setattr__(self, "value", _detached(self.value, self.where))
+
     def __jax_array__(self) -> Array:
         return self.value
 
@@ -48,6 +57,27 @@ class Frozen:
         if name.startswith("_") or name == "value":
             raise AttributeError(name)
         return getattr(self.value, name)
+
+
+@functools.cache
+def _differentiating() -> tuple[type, ...]:
+    """The types of JAX's tracers for reverse and for forward mode."""
+    found = []
+    note = lambda x: found.append(type(x)) or x
+    jax.eval_shape(lambda x: (jax.grad(note)(x), jax.jvp(note, (x,), (x,))), 0.0)
+    return tuple(found)
+
+
+def _detached(x: Any, where: Flags | None) -> Any:
+    if not (is_traced(x) and eqx.is_inexact_array(x)):
+        return x
+    if where is None:
+        return jax.lax.stop_gradient(x)
+    outer = x.ndim - where.rank - len(where.shape)
+    if outer < 0 or x.shape[outer : x.ndim - where.rank] != where.shape:
+        return x  # one layer, taken from an array that was detached whole
+    flags = where.array().reshape((1,) * outer + where.shape)
+    return choose(flags, jax.lax.stop_gradient(x), x)
 
 
 def _forward(name: str) -> None:
@@ -74,23 +104,23 @@ def has_frozen(tree: PyTree) -> bool:
 
 def map_marks(f: Callable[[Any, tuple[int, ...]], Any], tree: PyTree) -> PyTree:
     """`f(leaf, lengths of the stacks around it)` in order. A leaf is or becomes Frozen, or not."""
-    is_part = lambda x: isinstance(x, (eqx.Module, Frozen))
 
     def visit(lengths: tuple[int, ...], node: Any) -> Any:
         if not isinstance(node, eqx.Module):
             return f(node, lengths)
         container = isinstance(node, Container)
         inner = functools.partial(visit, (*lengths, *node.axes()) if container else lengths)
-        children, treedef = jax.tree.flatten(node, lambda x: x is not node and is_part(x))
+        children, treedef = jax.tree.flatten(node, lambda x: x is not node and _is_part(x))
         children = list(map(inner, children))
         module = treedef.unflatten(children)
         kind = plain_type(module)
         if any(map(is_frozen, children)) and not container:
-            kind = _unwrapping(kind)
+            own = jax.tree.leaves_with_path(module, lambda x: x is not module and _is_part(x))
+            kind = _unwrapping(kind, tuple((path, x.where) for path, x in own if is_frozen(x)))
         object.__setattr__(module, "__class__", kind)
         return module
 
-    return jax.tree.map(functools.partial(visit, ()), tree, is_leaf=is_part)
+    return jax.tree.map(functools.partial(visit, ()), tree, is_leaf=_is_part)
 
 
 def thaw(tree: PyTree) -> PyTree:
@@ -117,7 +147,11 @@ def with_frozen_layers(leaf: Any, flags: Any) -> Any:
     """The leaf frozen where `flags` say, in the simplest form."""
     if not flags.any():
         return _read(leaf)
-    return Frozen(_read(leaf), None if flags.all() else Flags(flags.shape, flags.tobytes()))
+    array, where = _read(leaf), None
+    if not flags.all():
+        rank = leaf.where.rank if is_frozen(leaf) and leaf.where else array.ndim - flags.ndim
+        where = Flags(flags.shape, flags.tobytes(), rank)
+    return Frozen(_detached(array, where), where)  # a `jit` may hide that it is differentiated
 
 
 def marks_of(tree: PyTree) -> list[np.ndarray]:
@@ -155,18 +189,39 @@ def _read(x: Any) -> Any:
     return x.value if is_frozen(x) else x
 
 
+def _is_part(x: Any) -> bool:
+    return isinstance(x, (eqx.Module, Frozen))
+
+
 @functools.cache
-def _unwrapping(cls: Any) -> type:
+def _unwrapping(cls: Any, marks: tuple[tuple[Any, Flags | None], ...]) -> type:
+    """The class of a module that holds frozen arrays at the paths in `marks`."""
     fields = {field.name for field in dataclasses.fields(cls)}
-    is_part = lambda x: isinstance(x, (eqx.Module, Frozen))
 
     def __getattribute__(self: Any, name: str) -> Any:
         value = cls.__getattribute__(self, name)
-        if name in fields and any(map(is_frozen, jax.tree.leaves(value, is_part))):
-            return jax.tree.map(_read, value, is_leaf=is_part)
+        if name in fields and any(map(is_frozen, jax.tree.leaves(value, _is_part))):
+            return jax.tree.map(_read, value, is_leaf=_is_part)
         return value
 
+    def __check_init__(self: Any) -> None:
+        # `dataclasses.replace` builds a module of this class from fields that it read unwrapped.
+        def mark(path: Any, x: Any) -> Any:
+            return Frozen(x, dict(marks)[path]) if eqx.is_array(x) and path in dict(marks) else x
+
+        is_leaf = lambda x: x is not self and _is_part(x)
+        vars(self).update(vars(jax.tree.map_with_path(mark, self, is_leaf=is_leaf)))
+
+    def __reduce_ex__(self: Any, _: int) -> Any:
+        return _blank, (cls, marks), vars(self)
+
+    methods = {f.__name__: f for f in (__getattribute__, __check_init__, __reduce_ex__)}
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
-    subclass = type(cls)(cls.__name__, (cls,), {**names, "__getattribute__": __getattribute__})
+    subclass = type(cls)(cls.__name__, (cls,), names | methods)
     subclass._plain_type = cls
     return subclass
+
+
+def _blank(cls: type, marks: Any) -> Any:
+    """For `pickle`, which cannot find the subclass by its name."""
+    return object.__new__(_unwrapping(cls, marks))

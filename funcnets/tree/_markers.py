@@ -1,6 +1,7 @@
 """Wrappers that keep a value away from transforms or from the optimiser."""
 
-from collections.abc import Callable
+import abc
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -64,7 +65,15 @@ class _ByMeaning:
         return repr(self.value)
 
 
-class Container(eqx.Module):
+class Caller(eqx.Module):
+    """Passes its arguments on, so its own signature does not tell what they are."""
+
+    @abc.abstractmethod
+    def _callees(self) -> Iterable[Any]:
+        """What it passes them to."""
+
+
+class Container(Caller):
     """Holds layers, and has `update` and `thread` methods in place of a stateful layer's call."""
 
     def axes(self) -> tuple[int, ...]:
@@ -90,6 +99,16 @@ class Statistics(eqx.Module):
 
 def is_statistics(x: Any) -> bool:
     return isinstance(x, Statistics)
+
+
+def is_running_state(x: Any) -> bool:
+    """Whether a forward pass changes it: our statistics, or Equinox's."""
+    return isinstance(x, (Statistics, eqx.nn.State))
+
+
+def is_data(x: Any) -> bool:
+    """Whether the arrays in it are no parameters."""
+    return isinstance(x, Constant) or is_running_state(x)
 
 
 def has_statistics(tree: Any) -> bool:

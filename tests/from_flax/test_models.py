@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import equinox as eqx
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -119,3 +120,51 @@ def test_compare_finds_what_lies_between_layers_in_an_nnx_scan(nnx):
     result = fn.flax.compare(model, original, np.ones(3, np.float32), rules=rules)
     assert result.layer == "1.layers.0" and "comes after `0.layers.0`" in str(result)
     assert "has rate=0.2, but Flax's `blocks/dropout` has rate=0.1" in str(result)
+
+
+class Tagger(nn.Module):
+    masks: bool
+
+    @nn.compact
+    def __call__(self, tokens, lengths):
+        x = nn.Dropout(0.1, deterministic=True, name="drop")(nn.Embed(5, 3, name="embed")(tokens))
+        x = nn.RNN(nn.LSTMCell(4, name="cell"))(x, seq_lengths=lengths)
+        for i in range(2):
+            x = nn.Dropout(0.1, deterministic=True)(nn.Dense(4, name=f"layers_{i}")(x))
+        return originals.real_steps(x, lengths) if self.masks else x
+
+
+class OurTagger(eqx.Module):
+    embed: fn.nn.Embed
+    rnn: fn.nn.RNN
+    layers: fn.Stack
+    dropouts: tuple
+
+    def __call__(self, tokens, lengths):
+        x = self.rnn(self.dropouts[0](self.embed(tokens)), seq_lengths=lengths)
+        return fn.fold(lambda x, layer: self.dropouts[1](layer(x)), x, self.layers)
+
+
+def compare_tagger(masks=True, first_rate=0.1):
+    inputs = np.arange(10).reshape(2, 5) % 5, np.array([5, 2])
+    original = fn.flax.wrap(Tagger(masks), Tagger(masks).init(KEY, *inputs))
+    like = OurTagger(
+        fn.nn.Embed(5, 3, key=KEY),
+        fn.nn.RNN(fn.nn.LSTMCell(3, 4, key=KEY)),
+        fn.Stack(lambda key: fn.nn.Linear(4, 4, key=key), 2, key=KEY),
+        (fn.nn.Dropout(first_rate), fn.nn.Dropout(0.1)),
+    )
+    run = lambda model, *x: originals.real_steps(model(*x), x[1]) if masks else model(*x)
+    model = fn.flax.port(like, original, {"rnn": ""})
+    return fn.flax.compare(model, original, *inputs, rules={"rnn": ""}, run=run)
+
+
+def test_compare_looks_past_an_rnns_padding_unless_the_result_reads_it():
+    assert (result := compare_tagger()), result
+    result = compare_tagger(masks=False)
+    assert result.layer == "output" and "in the padding" in str(result)
+
+
+def test_compare_names_the_dropout_that_is_missing():
+    differences = compare_tagger(first_rate=0.0).differences
+    assert differences == ("Flax's `drop` has rate=0.1, but we have none there",)

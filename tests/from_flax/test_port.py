@@ -137,18 +137,29 @@ def test_rules_that_move_numbers():
         fn.flax.export({"w": X}, {"w": X}, {"w": ("w", lambda x: x + 1)})
 
 
-def test_a_train_state_into_a_bank_and_back():
-    params, optimiser = {"a": dense(0), "b": dense(1)}, optax.adam(0.1)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_train_state_into_a_bank_and_back(sparse):
+    params, optimiser = {"a": dense(0), "b": dense(1)}, optax.adam(lambda step: 0.1 / (1 + step))
     loss = lambda layer: (jnp.sin(X @ layer["kernel"] + layer["bias"])).sum()
-    step = lambda state: state.apply_gradients(
-        grads=jax.grad(lambda p: loss(p["a"]) + loss(p["b"]))(state.params)
-    )
-    state = step(step(fresh := TrainState.create(apply_fn=None, params=params, tx=optimiser)))
-    like = fn.Trainer(fn.Bank.of(params), optimiser, lambda bank, name: loss(bank[name]))
-    trainer = fn.flax.port(like, state)
+
+    def step(state, name):
+        return state.apply_gradients(grads=jax.grad(lambda p: loss(p[name]))(state.params))
+
+    fresh = TrainState.create(apply_fn=None, params=params, tx=optimiser)
+    state = step(step(fresh, "a"), "b")
+    by_name = lambda bank, name: loss(bank[name])
+    trainer = fn.flax.port(fn.Trainer(fn.Bank.of(params), optimiser, by_name, sparse=sparse), state)
     assert_close(jax.tree.leaves(fn.flax.export(trainer, fresh)), jax.tree.leaves(state))
-    expected = {"a": step(state).params["a"], "b": state.params["b"]}
-    assert_close(dict(trainer.step("a")[0].model), expected)
+    expected = step(step(state, "a"), "a").params | ({"b": state.params["b"]} if sparse else {})
+    assert_close(trainer.step("a")[0].step("a")[0].model, expected)
+
+
+def test_an_array_that_flax_lacks_takes_a_first_step_of_the_normal_size():
+    adam, params = optax.adam(0.125), {"body": jnp.zeros(2)}
+    late = optax.tree.set(adam.init(params), count=jnp.int32(5000))
+    like = fn.Trainer(params | {"head": jnp.zeros(2)}, adam, lambda model: model["head"].sum())
+    trainer = fn.flax.port(like, {"step": 5000, "params": params, "opt_state": late}, ignore="head")
+    assert_close(trainer.step()[0].model["head"], jnp.full(2, -0.125))
 
 
 def test_a_new_head_and_averaged_weights_from_a_train_state():

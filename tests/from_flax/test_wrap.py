@@ -207,3 +207,121 @@ def test_two_scans_of_one_linen_class_are_equal():
 def test_a_linen_module_needs_its_variables(args):
     with pytest.raises(TypeError, match='"params": params'):
         fn.flax.wrap(Block(), *args)
+
+
+class Parts(nn.Module):
+    def setup(self):
+        self.scale = self.param("scale", nn.initializers.ones, (4,))
+        self.encoder, self.norms = nn.Dense(4), [nn.LayerNorm(), nn.BatchNorm(False)]
+        self.head = nn.Dense(2, name="output")
+
+    def __call__(self, x):
+        return self.head(self.norms[1](self.norms[0](self.encoder(x * self.scale[None]))))
+
+
+@pytest.fixture(params=["linen", "nnx"])
+def with_parts(request):
+    """4 parameters of its own, 20 in `encoder`, 8 in each of the `norms`, and 10 in `head`."""
+    if request.param == "linen":
+        return fn.flax.wrap(Parts(), Parts().init(KEY, X))
+    nnx = request.getfixturevalue("nnx")
+
+    class NNXParts(nnx.Module):
+        def __init__(self, rngs):
+            self.scale, self.encoder = nnx.Param(jnp.ones(4)), nnx.Linear(4, 4, rngs=rngs)
+            self.norms = nnx.List([nnx.LayerNorm(4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)])
+            self.head = nnx.Linear(4, 2, rngs=rngs)
+
+    return fn.flax.wrap(NNXParts(nnx.Rngs(0)))
+
+
+def test_a_submodule_is_its_own_arrays_alone(with_parts):
+    w, trainable = with_parts, lambda model: fn.summary(model).trainable
+    assert trainable(fn.freeze(w, lambda m: m.encoder)) == 50 - 20
+    assert trainable(fn.freeze(w, lambda m: [m.norms[1], m.scale])) == 50 - 12
+    assert trainable(fn.unfreeze(fn.freeze(w), lambda m: m.head)) == 10
+    assert [trainable(x) for x in (w.head, w.norms, fn.freeze(w).head)] == [10, 16, 0]
+    assert sum(x.size for x in jax.tree.leaves(w.head)) == 10
+    slow = fn.per_layer(optax.sgd(1.0), rates=lambda m: [(m.head, 0.25)])
+    updates = slow.update(jax.tree.map(jnp.ones_like, w), slow.init(w), w)[0]
+    assert [jax.tree.leaves(x)[0][0] for x in (updates.head, updates.encoder)] == [-0.25, -1]
+
+
+def test_a_submodule_with_statistics_gives_the_whole_model_back(with_parts):
+    y, updated = jax.jit(lambda norm: norm(X))(fn.freeze(with_parts, lambda m: m.head).norms[1])
+    assert fn.summary(updated).trainable == 40
+    assert_close(jax.tree.leaves(updated.stats)[0], 0.01 * X.mean(0))
+    assert_close(y.mean(0), jnp.zeros(4))
+
+
+def test_one_nnx_parameter_can_be_frozen(nnx):
+    w = fn.flax.wrap(nnx.Sequential(nnx.Linear(4, 2, rngs=nnx.Rngs(0))))
+    assert fn.summary(fn.freeze(w, lambda m: m.layers[0].kernel)).trainable == 2
+
+
+def test_fp8_scales_run_but_do_not_train():
+    module = nn.Dense(4, dot_general_cls=nn.Fp8DotGeneral)
+    wrapped = fn.flax.wrap(module, variables := module.init(KEY, X))
+    assert_close(wrapped(X)[0], module.apply(variables, X))
+
+    def loss(model):
+        y, model = model(X)
+        return fn.Loss(y.sum(), model=model)
+
+    with pytest.raises(NotImplementedError, match="_overwrite_with_gradient"):
+        fn.Trainer(wrapped, optax.sgd(0.1), loss).step()
+
+
+@pytest.mark.parametrize("transform", ["none", "jit", "remat", "scan"])
+@pytest.mark.parametrize("writes", [None, "kernel", "calls"])
+def test_an_nnx_call_that_writes_to_a_parameter_or_a_constant_is_refused(nnx, transform, writes):
+    class Layer(nnx.Module):
+        def __init__(self):
+            self.kernel, self.calls = nnx.Param(jnp.ones((4, 4))), nnx.Variable(jnp.zeros((4, 4)))
+
+        def __call__(self, x):
+            def body(x, layer):
+                if writes:
+                    getattr(layer, writes)[...] += 1
+                return x * layer.kernel.sum()
+
+            axes = {"in_axes": (nnx.Carry, 1), "out_axes": nnx.Carry}
+            wrappers = {"jit": nnx.jit, "remat": nnx.remat}
+            wrappers["scan"] = lambda f: nnx.scan(nnx.remat(f), **axes)
+            return wrappers.get(transform, lambda f: f)(body)(x, self)
+
+    wrapped = fn.flax.wrap(Layer(), mutable=False)
+    for call in lambda: wrapped(X), lambda: jax.jit(lambda layer: layer(X))(wrapped):
+        if writes:
+            with pytest.raises(TypeError, match=f"changes `{writes}`"):
+                call()
+        else:
+            assert_close(call(), Layer()(X))
+
+
+@pytest.mark.parametrize(
+    "layer, sign",
+    [
+        (nn.Dropout(0.5, deterministic=False), "dropout is on"),
+        (nn.Dropout(0.5, deterministic=False, rng_collection="drop_path"), "dropout is on"),
+        (nn.MultiHeadAttention(2, dropout_rate=0.5, deterministic=False), "dropout is on"),
+        (nn.BatchNorm(False), "updates its `batch_stats`"),
+    ],
+)
+def test_evaluating_a_linen_module_that_goes_on_training_is_refused(layer, sign):
+    module = nn.Sequential([nn.Dense(4), layer])
+    loss = lambda model, key: jax.tree.leaves(model(X, key=key))[0].sum()
+    wrapped = fn.flax.wrap(module, module.init(KEY, X))
+    trainer = fn.Trainer(wrapped, optax.sgd(0.1), loss, key=KEY)
+    assert "loss" in trainer.evaluate([()], inference=False)
+    with pytest.raises(ValueError, match=sign):
+        trainer.evaluate([()])
+
+
+def test_a_key_by_position_reaches_a_wrapped_module_as_the_key():
+    class Noise(nn.Module):
+        def __call__(self, x, key):
+            return jax.random.uniform(key, x.shape)
+
+    stack = fn.Stack.of([fn.flax.wrap(Noise(), {})] * 2)
+    assert_close(stack.activations(X, KEY), stack.activations(X, key=KEY))

@@ -1,0 +1,79 @@
+"""Step counts that belong to one array, or to one layer of it.
+
+Adam corrects its moments for the number of steps that they have seen, and Optax keeps one count for
+all. That is wrong for moments that have seen fewer: those of a bank's entry that rests, of a layer
+that was frozen, or of an array that joined the run late. These get copies of the count, which go on
+only when they do. A count that stands beside no moments, as a schedule's does, stays the trainer's.
+"""
+
+import collections
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Int, PyTree
+
+from ._levels import Path, by_path
+from ._view import View
+
+# By the count's path in the optimiser's state, and then by the parameter's path.
+Counts = Mapping[Path, Mapping[Path, Int[Array, "*layers"]]]
+
+
+class Moments(NamedTuple):
+    """A part of the optimiser's state that is shaped like the parameters."""
+
+    path: Path
+    owners: frozenset[Path]  # the parameters that it holds something for
+    counts: tuple[Path, ...]  # the integers beside it
+
+
+def find_moments(view: View, state: PyTree) -> tuple[Moments, ...]:
+    """In a state that was made from the view's plain parameters."""
+    owners: dict[Path, frozenset[Path]] = {}
+
+    def note(path: Path, copy: PyTree) -> Any:
+        if _is_scalar(copy, jnp.integer):  # the model is one bare array
+            return copy
+        owners[path] = frozenset(view.owners(copy))
+
+    rest = view.map_copies(note, state)
+    # L-BFGS, Prodigy and the like also estimate something for the whole model, by the same count.
+    is_lbfgs = lambda x: isinstance(x, optax.ScaleByLBFGSState)
+    leaves = jax.tree.leaves_with_path(rest, is_lbfgs)
+    estimates = {path[:-1] for path, x in leaves if _is_scalar(x, jnp.inexact)}
+    counts = collections.defaultdict(list)
+    for path, x in leaves:
+        if _is_scalar(x, jnp.integer) and path[:-1] not in estimates:
+            counts[path[:-1]].append(path)
+    return tuple(Moments(path, own, tuple(counts[path[:-1]])) for path, own in owners.items())
+
+
+def owners_by_count(moments: Iterable[Moments]) -> dict[Path, set[Path]]:
+    owners = collections.defaultdict(set)
+    for part in moments:
+        for count in part.counts:
+            owners[count] |= part.owners
+    return owners
+
+
+def count_name(count: Path) -> str:
+    return jax.tree_util.keystr(count, simple=True, separator="/")
+
+
+def stored_counts(counts: Counts, parameters: PyTree) -> dict[str, PyTree]:
+    """As a trainer holds them: by name, in trees like the parameters."""
+    like = lambda own: jax.tree.map_with_path(lambda path, _: own.get(path), parameters)
+    return {count_name(count): like(own) for count, own in counts.items() if own}
+
+
+def read_counts(stored: Mapping[str, PyTree], moments: Iterable[Moments]) -> Counts:
+    """Undoes `stored_counts`."""
+    names = {count: count_name(count) for part in moments for count in part.counts}
+    return {count: by_path(stored[name]) for count, name in names.items() if name in stored}
+
+
+def _is_scalar(x: Any, kind: Any) -> bool:
+    return getattr(x, "shape", None) == () and jnp.issubdtype(x.dtype, kind)
