@@ -1,7 +1,7 @@
 """A core between a read-in and a read-out for each dataset, all 64 wide, at batch 32, under Adam.
 
 Dense Adam keeps all entries in one array, and steps them all, as a Trainer does by default. With
-`sparse=True` the entries that a step did not use rest, so only its first steps can be checked equal.
+`sparse=True` the entries that a step did not use rest, so only the first steps are checked equal.
 """
 
 import functools

@@ -1,4 +1,7 @@
-"""Seconds to start a Trainer and compile its step, for the residual stack of width 16."""
+"""Seconds to start a Trainer and compile its step, for the residual stack of width 16.
+
+The cold start also builds the model, at width 64. Linen's mask allows for its scan's axis.
+"""
 
 import jax
 import optax
@@ -6,15 +9,25 @@ import optax
 import funcnets as fn
 
 from .measure import Row, in_fresh_process, interleave, seconds
-from .residual import batch, ours
+from .residual import BATCH, WIDTH, batch, library, ours
+
+
+def of_rank_above(rank):
+    return lambda tree: jax.tree.map(lambda x: x.ndim > rank, tree)
+
+
+def halved(updates, _):
+    return optax.tree.scale(0.5, updates)
+
 
 OPTIMISERS = {
-    "AdamW with a mask": lambda: optax.adamw(
-        1e-3, mask=lambda tree: jax.tree.map(lambda x: x.ndim > 1, tree)
-    ),
+    "AdamW with a mask": lambda: optax.adamw(1e-3, mask=of_rank_above(1)),
     "LAMB, clipped": lambda: optax.chain(optax.clip_by_global_norm(1.0), optax.lamb(1e-3)),
     "Adafactor": lambda: optax.adafactor(1e-3, min_dim_size_to_factor=16),
     "Muon": lambda: optax.contrib.muon(1e-3),
+    "AdamW and a function of the user's": lambda: optax.chain(
+        optax.adamw(1e-3), optax.stateless(halved)
+    ),
 }
 
 
@@ -23,7 +36,21 @@ def first_step_seconds(name, depth):
     return seconds(lambda: fn.Trainer(model, OPTIMISERS[name](), ours.loss).step(*data))
 
 
+def cold_start_seconds(name):
+    module, key, data = library(name), jax.random.key(0), batch(BATCH, WIDTH)
+
+    def start():
+        if name == "Linen":
+            return module.start(key, 48, WIDTH, of_rank_above(2))
+        return fn.Trainer(ours.build(key, 48, WIDTH), OPTIMISERS["AdamW with a mask"](), ours.loss)
+
+    return seconds(lambda: module.step(start(), *data))
+
+
 def rows(repeats):
+    fresh = lambda name: lambda: in_fresh_process(cold_start_seconds, name)
+    timings = interleave({name: fresh(name) for name in ("funcnets", "Linen")}, repeats)
+    yield Row("cold start, 48 layers, AdamW with a mask", timings, "1x")
     depths = {"funcnets": 1024, "funcnets at 16 layers": 16}
     for name in OPTIMISERS:
         cold = lambda depth, name=name: lambda: in_fresh_process(first_step_seconds, name, depth)

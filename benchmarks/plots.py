@@ -40,9 +40,10 @@ def cold_start(repeats):
 
 
 def bank_step(repeats):
-    lines = {"funcnets": {}, "dense Adam": {}}
+    lines = {"funcnets": {}, "sparse=True": {}, "dense Adam": {}}
     for size in 2, 10, 50, 500, 5000:
-        timings = warm({"funcnets": bank.ours(size), "dense Adam": bank.dense(size)}, repeats)
+        steps = bank.ours(size, sparse=False), bank.ours(size, sparse=True), bank.dense(size)
+        timings = warm(dict(zip(lines, steps, strict=True)), repeats)
         for name, timing in timings.items():
             lines[name][size] = 1e3 * timing.median
     return Plot("bank", "A training step", "entries in the bank", "milliseconds", lines)

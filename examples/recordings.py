@@ -38,15 +38,15 @@ def loss(model, ids, x):
     return ((model(ids, x[:, :-1]) - x[:, 1:]) ** 2).sum() / (x[:, 1:] ** 2).sum()
 
 
-def simulate(widths, seed):
-    """A function from a step's number to a batch of trials, padded to one width."""
+def simulate(widths, seed, mixed=32):
+    """A function from a step's number to 32 trials of `mixed` recordings, padded to one width."""
     names, channels = np.array(list(widths)), np.array(list(widths.values()))
     real = np.arange(WIDEST) < channels[:, None, None]
     loadings = np.random.default_rng(seed).standard_normal((len(names), 4, WIDEST)) / 2**0.5
 
     def batch(step):
         random = np.random.default_rng([seed, step])
-        chosen = random.integers(len(names), size=32)
+        chosen = np.resize(random.integers(len(names), size=mixed), 32)
         phases = random.uniform(0, 2 * np.pi, (32, 1, 2)) + np.outer(range(LENGTH), [0.5, 1.2])
         x = np.concatenate([np.sin(phases), np.cos(phases)], axis=-1) @ loadings[chosen]
         x += NOISE * random.standard_normal(x.shape)

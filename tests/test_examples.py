@@ -6,6 +6,7 @@ import generic_step
 import iterative_inference
 import jax
 import jax.numpy as jnp
+import numpy as np
 import per_dataset
 import predictive_coding
 import pytest
@@ -36,6 +37,20 @@ def test_recordings():
     old, after, new = recordings.main()
     # Noise alone leaves 8.3% unexplained. Repeating the last sample would leave 87%.
     assert max(old, new) < 0.16 and after == pytest.approx(old, 1e-5)
+
+    # Plain Optax, with each bank as one array of all its entries.
+    start, batch = recordings.network(KEY), recordings.simulate(recordings.WIDTHS, seed=0)
+    row = {name: i for i, name in enumerate(sorted(recordings.WIDTHS))}
+    numbered = lambda step: (np.array([row[name] for name in batch(step)[0]]), batch(step)[1])
+    affine = lambda w, ids, x: x @ w[0][ids] + w[1][ids, None]
+    call = lambda m: lambda ids, x: affine(m[2], ids, m[1](affine(m[0], ids, x)))
+    loss = lambda m, ids, x: recordings.loss(call(m), ids, x)
+    plain = jax.tree.leaves(start.read_in), start.core, jax.tree.leaves(start.read_out)
+    plain = unrolled.train(
+        recordings.OPTIMISER, plain, loss, map(numbered, range(recordings.STEPS))
+    )
+    expected = np.mean([loss(plain, *numbered(step)) for step in recordings.UNSEEN])
+    assert old == pytest.approx(expected, 0.02)
 
 
 @pytest.mark.parametrize("sweeps", [1, 2, 3, 4, 5, 100])

@@ -263,3 +263,13 @@ def test_a_devices_own_products_count_as_rounding(monkeypatch):
 
     assert [noise(name, "default") for name in ("cpu", "gpu", "tpu")] == [None, 2**-10, 2**-7]
     assert noise("gpu", "highest") is None and noise("cpu", "BF16_BF16_F32") == 2**-7
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
+def test_an_input_that_the_state_carries_gets_its_gradient(wrap):
+    """z = a z + b has dz/da = 4 and dz/db = 2."""
+    step = lambda a: wrap(lambda state: (a * state[0] + state[1], state[1]))
+    solve = lambda a, b: fn.fixed_point(step(a), (jnp.zeros(()), b)).value[0]
+    a, b = jnp.float32(0.5), jnp.float32(1)
+    assert_close(jax.grad(solve, (0, 1))(a, b), (4.0, 2.0), 1e-4)
+    assert_close(jax.jit(jax.grad(lambda b: solve(0.5, b)))(b), 2.0, 1e-4)

@@ -23,13 +23,14 @@ def build(key, depth, width):
     return network(depth).init(key, jnp.zeros((1, width)))["params"]
 
 
-def train_state(params, depth):
-    return TrainState.create(apply_fn=network(depth).apply, params=params, tx=optax.adamw(1e-3))
+def train_state(params, depth, mask=None):
+    optimiser = optax.adamw(1e-3, mask=mask)
+    return TrainState.create(apply_fn=network(depth).apply, params=params, tx=optimiser)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def start(key, depth, width):
-    return train_state(build(key, depth, width), depth)
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def start(key, depth, width, mask=None):
+    return train_state(build(key, depth, width), depth, mask)
 
 
 def model_of(weights):

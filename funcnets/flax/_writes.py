@@ -7,13 +7,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxprs_in_params
 from jaxtyping import PyTree
 
-from ..loops import Program, trace
+from ..loops import trace
 from ..tree import is_traced
-
-_PASS_THROUGH = {"copy", "name", "reshard", "sharding_constraint", "stop_gradient", "transpose"}
 
 
 def first_written(
@@ -40,19 +37,8 @@ def first_written(
     program, held, _ = trace(on_unsure, *map(old.get, unsure))
     program, taken = program.only([True] * len(unsure), False)
     inputs = [path for path, yes in zip([None] * len(held) + unsure, taken, strict=True) if yes]
-    return next((path for path in unsure if not _is_input(program, inputs, unsure, path)), None)
-
-
-def _is_input(program: Program, inputs: list[Any], outputs: list[Any], path: Any) -> bool:
-    """Whether an output is the input of the same path, passed through calls and loops."""
-    program, taken = program.only([own == path for own in outputs], False)
-    names = [
-        eqn.primitive.name for eqn in program.equations() if not [*jaxprs_in_params(eqn.params)]
-    ]
-    # A scan or a map over another axis moves that axis to the front, and back.
-    is_moved_back = names.count("transpose") % 2 == 0
-    reads_itself = [own for own, yes in zip(inputs, taken, strict=True) if yes] == [path]
-    return reads_itself and is_moved_back and _PASS_THROUGH.issuperset(names)
+    source = lambda k: None if (i := program.passed_on(k)) is None else inputs[i]
+    return next((path for k, path in enumerate(unsure) if source(k) != path), None)
 
 
 def _same_bits(a: Any, b: Any) -> bool:

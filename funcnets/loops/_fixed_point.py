@@ -72,24 +72,35 @@ def fixed_point(
     method = Solver(solver, _tolerance(rtol, "rtol"), _tolerance(atol, "atol"), cap)
     z, (*_, step) = _dynamic.trace_stages(lambda z, _: f(z), init)
 
-    if not z:  # Python values that `f` leaves as they are
-        return Result(init, jnp.int32(1), jnp.array(True))
     check_no_manual_axes([*step.consts, *z], "`fn.fixed_point`")
+    z = list(map(convert, z, step.program.out_types))
+    program, moves = _without_carried_inputs(step.program, len(step.consts))
+    if not any(moves):
+        return Result(init, jnp.int32(1), jnp.array(True))
+    consts = [*step.consts, *select(z, [not x for x in moves])]
     if rtol is None:
-        method = method._replace(noise=inner_rounding(step.program, len(step.consts)))
-    problem = _Problem(step.program, len(step.consts), method, bool(throw))
-    solve = compile_once(problem.solve, [step.program], problem.settings, (step.consts, z))
-    out, failed, excess = solve(step.consts, z)
+        method = method._replace(noise=inner_rounding(program, len(consts)))
+    problem, args = _Problem(program, len(consts), method, bool(throw)), (consts, select(z, moves))
+    out, failed, excess = compile_once(problem.solve, [program], problem.settings, args)(*args)
     if throw:
-        out = raise_if(
-            out,
-            failed,
-            Report(_did_not_converge, ("solve", cap, step.after.names())),
-            out[-2],
-            excess,
-        )
-    *z, steps, converged = out
-    return Result(step.after.skeleton.fill(z), steps, converged)
+        names = tuple(select(step.after.names(), moves))
+        report = Report(_did_not_converge, ("solve", cap, names))
+        out = raise_if(out, failed, report, out[-2], excess)
+    *found, steps, converged = out
+    return Result(step.after.skeleton.fill(replace(z, moves, found)), steps, converged)
+
+
+def _without_carried_inputs(f: Program, n_consts: int) -> tuple[Program, list[bool]]:
+    """Makes constants of the leaves that `f` passes on as they are. Also says which are left.
+
+    Any value of such a leaf is a fixed point, so the answer does depend on where it starts.
+    """
+    moves = [f.passed_on(k) != n_consts + k for k in range(len(f.out_types))]
+    if all(moves):
+        return f, moves
+    consts, (*z, position) = f.jaxpr.invars[:n_consts], f.jaxpr.invars[n_consts:]
+    invars = [*consts, *select(z, [not x for x in moves]), *select(z, moves), position]
+    return Program(f.jaxpr.replace(invars=invars, outvars=select(f.jaxpr.outvars, moves))), moves
 
 
 class _Problem:
@@ -105,7 +116,7 @@ class _Problem:
 
     def solve(self, consts: Arrays, z: Arrays) -> tuple[Arrays, Array, Array]:
         # Where the search starts does not move the answer.
-        *z, steps, excess = self.op(*consts, *map(detach, map(convert, z, self.f.out_types)))
+        *z, steps, excess = self.op(*consts, *map(detach, z))
         converged = (excess <= 1).all()
         return [*z, steps, converged], ~converged, excess
 

@@ -34,6 +34,8 @@ from ..tree import fingerprint, is_traced
 MAX_COMPILED = 256
 _IMPLIED = ("weak_type", "op")  # an `Op` follows from the parameters beside it
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+_PASS_THROUGH = {"closed_call", "jit", "remat2", "scan", "shard_map", *_CUSTOM_DERIVATIVES}
+_PASS_THROUGH |= {"copy", "name", "reshard", "sharding_constraint", "transpose"}
 with eval_context():
     _EAGER = get_opaque_trace_state()
 
@@ -76,6 +78,18 @@ class Program:
         # JAX would keep every effect, but it also sees into loops and calls.
         jaxpr, taken = dce_jaxpr(self.jaxpr.replace(outvars=outvars, eqns=eqns[::-1]), True)
         return Program(jaxpr), taken
+
+    def passed_on(self, output: int) -> int | None:
+        """The input that an output is, unchanged by the calls and loops that it went through."""
+        may_pass = lambda eqn: eqn.primitive.name in _PASS_THROUGH
+        v = self.jaxpr.outvars[output]
+        if not all(may_pass(eqn) for eqn in self.jaxpr.eqns if any(v is x for x in eqn.outvars)):
+            return None
+        part, taken = self.only([k == output for k in range(len(self.out_types))], False)
+        # A scan or a map over another axis moves that axis to the front, and back.
+        moves = sum(eqn.primitive.name == "transpose" for eqn in part.equations())
+        is_same = sum(taken) == 1 and moves % 2 == 0 and all(map(may_pass, part.equations()))
+        return taken.index(True) if is_same else None
 
     def taking_also(self, types: Sequence[Any]) -> "Program":
         """With further inputs, which it ignores."""

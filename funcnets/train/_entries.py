@@ -1,4 +1,4 @@
-"""The bank entries that one sparse step looks up: how to take them out, and put them back.
+"""The bank entries that one step looks up: how to take them out, and put them back.
 
 This only saves work. Which entries a step *uses* follows from their gradient, in `used`, whether
 the gradient is that of a few rows or of the whole bank.
@@ -6,6 +6,7 @@ the gradient is that of a few rows or of the whole bank.
 
 import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ class Entries:
 
     `loss` takes `held`, and then the parameters in the order of `levels`. Its first output is the
     value. Where that reads a bank other than by lookups, all the bank's rows are taken, as they
-    are of a bank that is not among the `groups`.
+    are of a bank that is not among the `groups`, or has more lookups than `most_rows`.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Entries:
         parameters: Mapping[Path, Array],
         levels: Mapping[Path, Levels],
         groups: Sequence[Levels],
+        most_rows: float = math.inf,
     ):
         self.loss, self.held, self.parameters = loss, held, parameters
         self.levels = {path: entry_levels(levels[path]) for path in parameters}
@@ -49,7 +51,7 @@ class Entries:
             rows = [_inside(indices[-1], level).ravel() for at, indices in found if at[-1] == level]
             if COPIES_FOR_ONE_ROW and sum(x.size for x in rows) == 1:
                 rows.append(jnp.full(1, level.size, jnp.int32))
-            if (most := sum(x.size for x in rows)) < level.size:
+            if (most := sum(x.size for x in rows)) < level.size and most <= most_rows:
                 rows = jnp.concatenate(rows) if rows else np.zeros(0, np.int32)
                 self.rows[level] = rows if most < 2 else _unique(rows, level.size)
 
@@ -96,6 +98,18 @@ class Entries:
         if not _has_rows(index):
             return array
         return array.astype(rows.dtype).at[index].set(rows, mode="drop")
+
+    def spread(self, path: Path, gradient: Array) -> Array:
+        """The gradient of a whole parameter, from that of its rows in an outermost bank.
+
+        XLA fuses these selects into the optimiser, while a scatter would be written out and read.
+        """
+        if not self._index(path):
+            return gradient
+        bank, whole = self.levels[path][0], jnp.zeros_like(self.parameters[path], gradient.dtype)
+        for row, own in zip(self.rows[bank], gradient, strict=True):
+            whole = choose(jnp.arange(bank.size) == row, jnp.broadcast_to(own, whole.shape), whole)
+        return whole
 
     def used(
         self, gradients: Mapping[Path, Array], unfrozen: Mapping[Path, Any]

@@ -31,8 +31,9 @@ _EXPECTED = "Expected whole parts of the given model, as from `lambda m: m.block
 def freeze(model: Model, where: Callable[[Model], Any] | None = None) -> Model:
     """The model with the arrays in `where(model)` frozen, or without `where` all of them.
 
-    It is called and indexed as before. A Trainer leaves frozen arrays bit-identical, running
-    statistics too. `where` may return layers of a stack, entries of a bank, or a list of parts.
+    It is called and indexed as before. Frozen arrays get no gradient, and a Trainer leaves them
+    bit-identical, running statistics too. `where` may return layers of a stack, entries of a bank,
+    or a list of parts.
 
     >>> stack = fn.Stack.of([{"w": jnp.ones(())}] * 3)
     >>> loss = lambda stack: sum(layer["w"] for layer in stack)

@@ -21,6 +21,8 @@ from ._per_layer import Rates
 from ._state import State
 from ._statistics import check_returned, check_updated, new_statistics
 
+_FEW_ROWS = 4  # of a bank. The gradient of more is quicker to scatter.
+
 
 @dataclasses.dataclass(frozen=True)
 class Loss:
@@ -95,6 +97,13 @@ class Objective:
     def looked_up(self) -> Entries:
         """With only the rows of each bank that the loss looks up, where those can be told."""
         return Entries(self.loss, self._held, self.parameters, self.levels, self.groups)
+
+    def whole_gradient(self) -> tuple[Outcome, dict[Path, Array]]:
+        outermost = [group for group in self.groups if len(group) == 1]
+        few = Entries(self.loss, self._held, self.parameters, self.levels, outermost, _FEW_ROWS)
+        rows = {path: few.take(path, x) for path, x in self.parameters.items()}
+        outcome, gradients = self.differentiate(few, rows)
+        return outcome, {path: few.spread(path, x) for path, x in gradients.items()}
 
     def differentiate(
         self, entries: Entries, rows: Mapping[Path, Array]

@@ -75,7 +75,10 @@ def update(
     whole = _Trained(objective.parameters, state.opt_state, counts)
 
     old = whole.map(entries.take, owners)
-    outcome, gradients = objective.differentiate(entries, old.parameters)
+    if entries.rows:
+        outcome, gradients = objective.differentiate(entries, old.parameters)
+    else:
+        outcome, gradients = objective.whole_gradient()
     present = {path: entries.take(path, x) for path, x in unfrozen.items() if path in gradients}
     if state.sparse:
         present |= entries.used(gradients, present)
@@ -93,11 +96,7 @@ def update(
         for path, x in old.parameters.items()
     }
 
-    guard = None
-    if guarded:
-        checks = (_stays_finite(x, stepped[path]) for path, x in old.parameters.items())
-        holds = bool(entries.rows) or sum(x.size for x in stepped.values()) <= _MOST_HELD
-        guard = Guard(functools.reduce(jnp.logical_and, checks, jnp.isfinite(outcome.value)), holds)
+    guard = _guard(outcome.value, old.parameters, stepped, bool(entries.rows)) if guarded else None
     keep = functools.partial(_unless, guard.finite if guard and guard.holds else None)
 
     put = lambda path, whole, new, old: entries.put(path, whole, keep(new, old))
@@ -134,9 +133,27 @@ def _check_same_arrays(old: optax.OptState, new: optax.OptState) -> None:
         raise changed_state(changed.pop())
 
 
-def _stays_finite(old: Array, new: Array) -> Bool[Array, ""]:
-    fine = jnp.isfinite(new) | ~jnp.isfinite(old)  # a mask may be infinite from the start
-    return fine.all(range(1, fine.ndim)).all()  # by layer first, which can move into a loop
+def _guard(
+    loss: Array, old: Mapping[Path, Array], new: Mapping[Path, Array], in_place: bool
+) -> Guard:
+    def stays_finite() -> Bool[Array, ""]:
+        # A mask may be infinite from the start.
+        checks = (jnp.isfinite(new[path]) | ~jnp.isfinite(x) for path, x in old.items())
+        return functools.reduce(jnp.logical_and, map(jnp.all, checks), jnp.isfinite(loss))
+
+    if in_place or sum(x.size for x in new.values()) <= _MOST_HELD:
+        return Guard(stays_finite(), holds=True)
+    # A sum is the quickest pass. It goes by layer first, which can move into a loop.
+    total = sum(
+        (
+            x.sum(range(1, x.ndim), dtype=jnp.promote_types(x.dtype, jnp.float32)).sum()
+            for x in new.values()
+        ),
+        loss,
+    )
+    return Guard(
+        jax.lax.cond(jnp.isfinite(total), lambda: jnp.array(True), stays_finite), holds=False
+    )
 
 
 def _unless(chosen: Any, new: Any, old: Any) -> Any:
