@@ -2,9 +2,13 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
+import logging
 import os
+import queue
 import random
+import types
 
 import equinox as eqx
 import jax
@@ -64,7 +68,36 @@ def from_a_list():
     return lambda _: fn.nn.Dropout(pop() / 10)
 
 
-def from_another_module():
+def from_a_numpy_counter():
+    count = np.zeros(1)
+    return lambda _: jnp.float32(np.add(count, 1, out=count)[0] > 3)
+
+
+def from_a_queue():
+    waiting = queue.SimpleQueue()
+    for x in 1.0, 1.0, 1.0, 2.0, 3.0:
+        waiting.put(x)
+    return lambda _: jnp.float32(waiting.get())
+
+
+def from_a_seed_in_the_key():
+    return lambda key: jnp.float32(np.random.default_rng(int(jax.random.bits(key))).random())
+
+
+def from_a_helper_module():
+    helper = types.ModuleType("helper")
+    helper.key = KEY
+    exec("def next_key():\n global key\n key, own = split(key)\n return own", vars(helper))
+    helper.split = jax.random.split
+    return lambda _: jax.random.normal(helper.next_key())
+
+
+def from_a_cache():
+    table = functools.cache(lambda n: jnp.arange(n) / n)
+    return lambda key: table(3) + jax.random.normal(key)
+
+
+def from_a_library():
     """Out of sight of `make`, so only a second trace can tell."""
     os.funcnets_counter = itertools.count()
     return lambda key: jax.random.normal(key) + next(os.funcnets_counter)
@@ -78,7 +111,12 @@ MAKERS = [
     from_a_key_that_is_split,
     from_a_class_that_counts,
     from_a_list,
-    from_another_module,
+    from_a_numpy_counter,
+    from_a_queue,
+    from_a_seed_in_the_key,
+    from_a_helper_module,
+    from_a_cache,
+    from_a_library,
 ]
 
 
@@ -92,6 +130,24 @@ def test_a_make_with_side_effects_runs_as_in_the_python_loop(maker, monkeypatch)
     expected = list(map(maker(), list(keys)))
     bank = fn.Bank(maker(), NAMES, key=KEY)
     assert_close(list(map(numbers, bank.values())), list(map(numbers, expected)))
+
+
+def test_a_make_without_side_effects_is_traced_as_often_at_any_depth(caplog):
+    config = types.SimpleNamespace(width=2, unused=np.random.default_rng(0))
+    log = logging.getLogger("layers")
+
+    def make(key):
+        log.warning("a layer")
+        return fn.nn.Linear(config.width, config.width, key=key)
+
+    assert len(fn.Stack(make, 20, key=KEY)) == 20 and len(caplog.records) == 2
+
+
+def test_a_make_with_side_effects_builds_equinoxs_stateful_layers():
+    made = []
+    make = lambda _: made.append(None) or eqx.nn.BatchNorm(2, "batch", mode="batch")
+    stack, state = eqx.nn.make_with_state(fn.Stack)(make, 3, key=KEY)
+    assert len(made) == len(stack) == 3 and {len(x) for x in jax.tree.leaves(state)} == {3}
 
 
 def test_entries_of_several_shapes_draw_in_the_order_of_their_names():
@@ -123,6 +179,8 @@ def test_a_key_by_position_is_the_key():
     expected = unrolled.fold(lambda x, layer, key: layer(x, key, 2.0), x, layers, key=KEY)
     assert_close([stack(x, KEY, 2.0), fn.roll(layers)(x, KEY, 2.0)], [expected] * 2)
     raw, rolled = jax.random.PRNGKey(1), fn.roll([*layers, jnp.tanh, stack])
+    partial = fn.Stack.of([eqx.Partial(layers[0])] * 2)
+    assert_close(partial(x, raw), partial(x, key=raw))
     bank = lambda *args, **key: fn.Bank.of({"a": stack})(["a"] * 3, *args, **key)
     for call in (
         stack,
@@ -176,7 +234,17 @@ def with_attribute(exponent):
     return f
 
 
-@pytest.mark.parametrize("make", [Power, with_attribute])
+class Named(str):
+    """Equal whatever their exponents."""
+
+    def __new__(cls, exponent):
+        (self := super().__new__(cls, "power")).exponent = exponent
+        return self
+
+    __call__ = Power.__call__
+
+
+@pytest.mark.parametrize("make", [Power, with_attribute, Named])
 def test_values_that_differ_only_in_an_attribute_stay_apart(make):
     layers = [make(2), make(3), make(3)]
     assert fn.roll(layers)(2.0) == fn.fold(lambda x, f: f(x), 2.0, fn.Static(layers)) == 2**18

@@ -436,6 +436,13 @@ MISTAKES = {
         ValueError,
         ["optax.flatten"],
     ),
+    "rates that are no pairs": (
+        lambda: fn.Trainer(
+            BANK, fn.per_layer(optax.sgd(0.1), rates=lambda m: (m, 2)), lambda m: 0.0
+        ).step(),
+        TypeError,
+        ["`rates` must return pairs"],
+    ),
     "add twice": (lambda: BANK.add({"rat": jnp.ones(2)}), ValueError, ["'rat'", "bank.at"]),
     "remove a stranger": (lambda: BANK.remove("rats"), KeyError, ["Did you mean 'rat'"]),
     "pad a norm": (

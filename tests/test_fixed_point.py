@@ -273,3 +273,15 @@ def test_an_input_that_the_state_carries_gets_its_gradient(wrap):
     a, b = jnp.float32(0.5), jnp.float32(1)
     assert_close(jax.grad(solve, (0, 1))(a, b), (4.0, 2.0), 1e-4)
     assert_close(jax.jit(jax.grad(lambda b: solve(0.5, b)))(b), 2.0, 1e-4)
+
+
+def test_slow_growth_and_slow_spirals_are_not_taken_for_rounding():
+    coarse = lambda z: jnp.asarray(z, jnp.bfloat16).astype(jnp.float32)
+    leaves_a_saddle = lambda z: 0.9 * z + 0.1 * jnp.tanh(coarse(1.2 * z))
+    assert abs(fn.fixed_point(leaves_a_saddle, jnp.float32(0.01)).value - 0.657) < 0.01
+    assert not fn.fixed_point(lambda z: z + 0.01 * coarse(z), 1.0, throw=False).converged
+    for angle in 0.05, 1.0:
+        turn = 0.99 * np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+        spiral = lambda z, turn=turn: turn @ z + 1 + 0 * coarse(z)
+        z = fn.fixed_point(spiral, jnp.zeros(2), max_steps=5000).value
+        assert_close(z, np.linalg.solve(np.eye(2) - turn, np.ones(2)), 1e-3)

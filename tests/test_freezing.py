@@ -138,3 +138,31 @@ def test_arrays_that_a_partial_load_lacks_start_afresh(tmp_path):
 
 def test_a_model_that_is_one_array_starts_afresh_in_another_shape():
     assert_steps_are_normal(run(jnp.zeros(2)).with_model(jnp.zeros(3)))
+
+
+@pytest.mark.parametrize("form", [list, fn.Stack.of])
+def test_a_layer_that_was_frozen_for_a_while_starts_afresh(form):
+    loss = lambda layers, sign: sign * total(layers)
+    trainer = fn.Trainer(form([jnp.zeros(())] * 2), optax.adam(0.125), loss)
+    for change in lambda m: m, lambda m: fn.freeze(m, lambda m: m[0]):
+        trainer = trainer.with_model(change(trainer.model)).fit([1.0] * 8, progress=False)
+    end = trainer.with_model(fn.unfreeze(trainer.model)).step(-1.0)[0].model
+    assert_close(end[0], jnp.float32(-1 + 0.125), 1e-4)
+
+
+def test_a_padded_entry_keeps_its_state_by_its_own_shape():
+    bank = lambda **widths: fn.Bank.of({name: jnp.zeros(n) for name, n in widths.items()}).padded()
+    loss = lambda bank: sum(x.sum() for x in bank.values())
+    trainer = fn.Trainer(bank(a=2, b=4, c=4), optax.sgd(1.0, momentum=0.5), loss).step()[0]
+    momentum = lambda bank: [x.sum() for x in trainer.with_model(bank).opt_state[0].trace.values()]
+    assert momentum(bank(a=2, b=4, d=7)) == [2, 4, 0]
+    assert momentum(bank(a=3, b=3, c=4)) == [0, 0, 4]
+    assert momentum(bank(a=2).unpadded()) == [2]
+
+
+def test_a_change_to_a_frozen_model_has_a_gradient_once_that_is_unfrozen():
+    def loss(model, change):
+        return jax.tree.map(lambda w: w + change, fn.unfreeze(model))["w"].sum()
+
+    base, change = jax.grad(loss, (0, 1))(fn.freeze({"w": jnp.ones(2)}), 0.0)
+    assert fn.unfreeze(base)["w"].tolist() == [0, 0] and change == 2

@@ -236,8 +236,9 @@ def test_a_mask_that_is_a_tree_is_made_from_the_lists(form):
     end = step(matrices(eqx.filter(fn.unstack([form(layers)]), eqx.is_array)))
     before, after = layers[4].layers[0], end[4].layers[0]
     assert_close((after.weight, after.bias), (before.weight / 2, before.bias))
-    with pytest.raises(TypeError, match="Pass a function instead"):
-        step(matrices([form(layers)]))
+    for stacked in matrices([form(layers)]), lambda _: matrices([form(layers)]):
+        with pytest.raises(TypeError, match="an axis too many"):
+            step(stacked)
 
 
 def test_a_penalty_on_the_matrices_of_a_stack():

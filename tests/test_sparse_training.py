@@ -233,7 +233,10 @@ def test_a_padded_bank_takes_an_id_for_each_example_and_new_entries():
     assert_close(dict(padded.unpadded()), {n: e for n, e in whole.items() if n != "b"})
 
 
-@pytest.mark.parametrize("optimiser", [optax.adafactor(0.1), optax.contrib.muon(0.1)])
+BY_SIZE = optax.adamw(0.1, mask=lambda tree: jax.tree.map(lambda x: x.size > 8, tree))
+
+
+@pytest.mark.parametrize("optimiser", [optax.adafactor(0.1), optax.contrib.muon(0.1), BY_SIZE])
 def test_optimisers_that_would_notice_padding_are_refused(optimiser):
     with pytest.raises(ValueError, match="depend on the size"):
         sparse([bank.padded() for bank in recordings()], optimiser, reconstruction)
@@ -327,3 +330,9 @@ def test_an_optimiser_of_the_users_own_steps_only_the_entries_in_use():
 
     mean = optax.GradientTransformation(lambda p: (0, optax.tree.zeros_like(p)), update)
     assert scalars(mean, "3313").tolist() == [0, -1, 0, -3, 0, 0, 0, 0]
+
+
+def test_an_entrys_first_step_is_the_optimisers_first_but_at_the_trainers_rate():
+    assert scalars(optax.optimistic_gradient_descent(0.5), "0001")[1] == -0.5
+    late = lambda step: 1.0 * (step >= 3)
+    assert scalars(optax.contrib.madgrad(late, momentum=0.0), "0001")[1] < -1

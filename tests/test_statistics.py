@@ -62,6 +62,8 @@ def test_a_layer_that_does_not_run_or_that_the_loss_switches_may_keep_its_statis
     model = dict.fromkeys(["idle", "switched", "used"], fn.nn.BatchNorm(3))
     end = fn.Trainer(model, DECAY, loss).step()[0].model
     assert [bool(norm.mean.any()) for norm in end.values()] == [False, False, True]
+    no_model = lambda model: (eqx.nn.inference_mode(model)["switched"](X)[0] ** 3).mean()
+    assert fn.Trainer(model, DECAY, no_model).step()[0].steps == 1
 
 
 @pytest.mark.parametrize("mode", ["batch", "ema"])

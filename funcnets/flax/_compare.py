@@ -232,8 +232,9 @@ def _dropouts(side: Recording, in_flax: Mapping[Parts, Parts]) -> list[_Dropout]
         if call.path in in_flax:
             calls[in_flax[call.path]] += 1
             after = in_flax[call.path], calls[in_flax[call.path]]
-        elif type(module).__name__ == "Dropout" and hasattr(module, "rate"):
-            found.append(_Dropout(call.path, _rate(module.rate, call.path), after))
+        elif type(module).__name__ == "Dropout":
+            rate = getattr(module, "rate", getattr(module, "p", 0))  # Equinox's is `p`
+            found.append(_Dropout(call.path, _rate(rate, call.path), after))
     return [x for x in found if x.rate]
 
 

@@ -36,7 +36,8 @@ class NNX(Definition):
             seeded = lambda i=i, shape=shape: jax.random.split(jax.random.fold_in(key, i), shape)
             values[path] = seeded() if _is_key(dtype) else jnp.zeros(shape, dtype)
         flat = {
-            path: box.unflatten(jax.tree.leaves(values.get(path)))
+            # A tree of gradients or flags has None for some arrays.
+            path: box.unflatten(jax.tree.leaves(values.get(path)) or [None] * box.num_leaves)
             for path, box in self.boxes.items()
         }
         module = nnx.merge(self.graph, nnx.from_flat_state(flat), copy=True)

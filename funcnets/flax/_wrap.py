@@ -84,7 +84,12 @@ class Changing(Statistics):
     collections: Collections
 
 
-@converts("inference", lambda x: Fixed(x) if x is None or type(x) is bool else x)
+_has_inference_flag = converts(
+    "inference", lambda x: Fixed(x) if x is None or type(x) is bool else x
+)
+
+
+@_has_inference_flag
 class Wrapped(Caller):
     """What `wrap` returns. `module` and `variables` give the Flax objects back.
 
@@ -147,13 +152,15 @@ class Wrapped(Caller):
         return out, eqx.tree_at(lambda wrapped: wrapped.stats, self, stats)
 
 
+@_has_inference_flag
 class Part(Caller):
     """A submodule of a wrapped module, or a method. Its leaves are that submodule's arrays alone.
 
     It is called through the whole module, whose other arrays it holds as a closure would.
     """
 
-    _own: Wrapped  # with None for the other arrays
+    _own: tuple[Any, ...]  # the whole module's collections, with None for the other arrays
+    inference: bool | None
     _rest: "_Rest" = eqx.field(static=True)
     _route: Route = eqx.field(static=True)
 
@@ -161,7 +168,7 @@ class Part(Caller):
         return self._whole()._run(Call(self._route, args, kwargs, key))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("_") or name == "inference":
             raise AttributeError(name)
         return _attribute(self._whole(), (*self._route, GetAttrKey(name)))
 
@@ -169,7 +176,8 @@ class Part(Caller):
         return [follow(_bound(self._whole()), self._route)]
 
     def _whole(self) -> Wrapped:
-        return self._rest.skeleton.fill(jax.tree.leaves(self._own, is_frozen))
+        whole = self._rest.skeleton.fill(jax.tree.leaves(self._own, is_frozen))
+        return eqx.tree_at(lambda wrapped: wrapped.inference, whole, self.inference)
 
 
 class _Rest:
@@ -185,7 +193,7 @@ class _Rest:
         return hash(self.skeleton.treedef)
 
     def __repr__(self) -> str:
-        return "..."
+        return "the rest of a wrapped module"
 
 
 def _bound(wrapped: Wrapped) -> Any:
@@ -216,7 +224,9 @@ def _attribute(wrapped: Wrapped, route: Route) -> Any:
             [x if yes == wanted else None for (_, x), yes in zip(leaves, is_own, strict=True)]
             for wanted in (True, False)
         )
-        return Part(treedef.unflatten(own), _Rest(Skeleton(treedef, tuple(rest))), route)
+        fields = vars(treedef.unflatten(own))
+        collections = fields["params"], fields["stats"], fields["_constants"]
+        return Part(collections, wrapped.inference, _Rest(Skeleton(treedef, tuple(rest))), route)
 
     return shown(follow(bound, route), route)
 

@@ -89,7 +89,11 @@ def layers(make: Callable[..., Any], n: int, xs: PyTree, key: Any) -> PyTree:
                 "If they are sizes or other settings that differ, use `fn.roll(layers)`."
             )
         raise
-    return stacked[0] if stacked else _layers.merge(one_by_one)
+    try:
+        return stacked[0] if stacked else _layers.merge(one_by_one)
+    except ValueError as error:
+        error.add_note("`make` ran once for each layer, since it has side effects.")
+        raise
 
 
 def _is_layer(make: Any) -> bool:
@@ -117,11 +121,12 @@ def make_all(make: Any, groups: Sequence[Calls]) -> tuple[list[PyTree], list[PyT
 
     def python_loop() -> tuple[list[PyTree], list[PyTree]]:
         calls = ((at, g, i) for g, x in enumerate(groups) for i, at in enumerate(x.positions))
-        return [], [call(g, i) for _, g, i in sorted(calls)]
+        made = {(g, i): call(g, i) for _, g, i in sorted(calls)}
+        return [], [_with_markers(x, made[g, 0]) for (g, _), x in made.items()]
 
-    if any(in_order) and surroundings.hold_a_stream():
+    if any(in_order) and surroundings.hide_changes():
         return python_loop()
-    if any(in_order) and surroundings.hold_a_key():
+    if any(in_order) and surroundings.may_keep_arrays():
         first = call(0, in_order[0][0])
         begun[0, in_order[0][0]] = lambda *_: first
         if surroundings.changed():
@@ -140,6 +145,19 @@ def make_all(make: Any, groups: Sequence[Calls]) -> tuple[list[PyTree], list[PyT
                 return python_loop()
     build = lambda once, calls: initialise(lambda: _mapped(once, calls.arguments()))
     return [_layers.hide(build(*pair)) for pair in zip(traces, groups, strict=True)], []
+
+
+def _with_markers(layer: PyTree, like: PyTree) -> PyTree:
+    """The layers of one trace share each `eqx.nn.StateIndex`, and so must those of the loop."""
+    is_index = lambda x: isinstance(x, eqx.nn.StateIndex)
+    indices = (x for x in jax.tree.leaves(like, is_index) if is_index(x))
+
+    def shared(x: Any) -> Any:
+        if not is_index(x):
+            return x
+        return jax.tree.structure(next(indices, x)).unflatten(jax.tree.leaves(x))
+
+    return jax.tree.map(shared, layer, is_leaf=is_index)
 
 
 def for_each(f: Callable[..., PyTree], *arrays: PyTree) -> PyTree:

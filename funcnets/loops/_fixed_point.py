@@ -54,7 +54,7 @@ def fixed_point(
     Derivatives are those of the exact fixed point, found by a second solve in constant memory.
     `solver` may be a `fn.Anderson` or an Optimistix solver. The default tolerances suit each
     leaf's dtype. Where `f` rounds more coarsely than that, as products in bfloat16 or TF32 do, the
-    iteration also ends once it improves no further and that rounding explains what is left.
+    iteration also ends once it only jitters about one point, by as much as that rounding explains.
 
     A solve that fails raises. With `throw=False`, `converged` is then false, and derivatives are
     NaN.

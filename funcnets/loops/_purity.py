@@ -1,9 +1,16 @@
-"""Whether a function's calls depend on each other, as they do if it draws from a generator."""
+"""Whether a function's calls depend on each other, as they do if it draws from a generator.
+
+This follows what the function can reach, and compares that before and after a call. A false alarm
+only costs time, since the caller then runs the plain Python loop.
+"""
 
 import collections
 import dis
 import functools
+import gc
+import io
 import itertools
+import logging
 import operator
 import pickle
 import random
@@ -11,51 +18,51 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-_STREAMS = Iterator, np.random.Generator, np.random.RandomState, random.Random
-# Their functions and classes keep nothing from call to call that would show in a layer.
-_LIBRARIES = {
-    "builtins",
-    "equinox",
-    "flax",
-    "funcnets",
-    "jax",
-    "jaxlib",
-    "numpy",
-    "optax",
-    "typing",
-}
-_MOST_OBJECTS = 10_000  # nearest first. A function may name a whole data set.
+from ..tree import in_library
+from ._signature import is_key
+
+_GENERATORS = np.random.Generator, np.random.RandomState, random.Random
+_CACHES = functools.cached_property, type(functools.cache(int))
+_OPAQUE = types.ModuleType, logging.Logger, io.IOBase, jax.Array, np.ndarray, *_GENERATORS
+# Randomness that is made on the spot, and leaves no trace behind.
+_FRESH = {"Random", "RandomState", "SystemRandom", "default_rng", "urandom", "uuid4"}
+_MOST_OBJECTS, _MOST_NUMBERS = 10_000, 1_000  # nearest first. A function may name a whole data set.
 
 
 class Surroundings:
     """What a function can reach by its closure, its defaults and the globals that it names."""
 
     def __init__(self, f: Any):
-        self._f, self._before, self._generators = f, _reached(f), _global_generators()
+        self._f, self._objects = f, _reached(f)
+        self._contents = _contents(self._objects)
 
-    def hold_a_stream(self) -> bool:
-        """An iterator or a random generator, of which nobody can tell whether it has moved."""
-        return any(isinstance(x, _STREAMS) or _is_nnx_stream(x) for x in self._before)
+    def hide_changes(self) -> bool:
+        """Nobody can tell whether an iterator has moved, or a fresh generator was drawn from."""
+        codes = (code for x in self._objects for code in _codes(x))
+        is_iterator = lambda x: isinstance(x, Iterator) and not isinstance(x, io.IOBase)
+        draws = any(not _FRESH.isdisjoint(code.co_names) for code in codes)
+        return draws or any(map(is_iterator, self._objects))
 
-    def hold_a_key(self) -> bool:
-        """The function might split it and keep the result, which must then be no tracer."""
-        is_typed = lambda x: jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-        is_key = lambda x: is_typed(x) or (x.dtype == jnp.uint32 and x.shape in ((2,), (4,)))
-        return any(isinstance(x, jax.Array) and is_key(x) for x in self._before)
+    def may_keep_arrays(self) -> bool:
+        """A key that it splits, or a cache that it fills, must not be left holding a tracer."""
+        is_cache = lambda x: isinstance(x, _CACHES) and not in_library(x.__module__)
+        return any(is_key(x) or is_cache(x) for x in self._objects)
 
     def changed(self) -> bool:
         now = _reached(self._f)
-        same = len(now) == len(self._before) and all(map(operator.is_, now, self._before))
-        return not same or _global_generators() != self._generators
+        same = len(now) == len(self._objects) and all(map(operator.is_, now, self._objects))
+        return not same or _contents(now) != self._contents
 
 
-def _global_generators() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
+def _contents(objects: list[Any]) -> bytes:
+    """Of what changes in place: generators, the global ones too, and small NumPy arrays."""
+    is_small = lambda x: isinstance(x, np.ndarray) and x.size <= _MOST_NUMBERS
+    own = [x.tobytes() for x in objects if is_small(x)]
+    own += [x for x in objects if type(x) in _GENERATORS]
+    return pickle.dumps([*map(pickle.dumps, own), random.getstate(), np.random.get_state(False)])
 
 
 def _reached(f: Any) -> list[Any]:
@@ -69,46 +76,39 @@ def _reached(f: Any) -> list[Any]:
 
 
 def _parts(x: Any) -> Iterable[Any]:
-    if isinstance(x, (tuple, list, set, collections.deque)):
-        return x
-    if isinstance(x, dict):
-        return x.values()
-    if isinstance(x, functools.partial):
-        return x.func, x.args, *x.keywords.values()
-    if isinstance(x, types.MethodType):
-        return x.__func__, x.__self__
-    if isinstance(x, (types.BuiltinMethodType, types.MethodWrapperType)):  # such as `keys.pop`
-        return [x.__self__]
+    if isinstance(x, _OPAQUE):
+        return ()
     if isinstance(x, types.FunctionType):
         return _read_by(x)
     if isinstance(x, type):
-        own = (cls for cls in x.__mro__ if not _in_library(cls.__module__))
-        return (value for cls in own for name, value in vars(cls).items() if not _is_cache(name))
-    if isinstance(x, types.ModuleType) or eqx.is_array(x):
+        own = (cls for cls in x.__mro__ if not in_library(cls.__module__))
+        # Python adds these to a class as it is used.
+        lazy = "__annotations__", "__slotnames__", "_abc_impl"
+        return (value for cls in own for name, value in vars(cls).items() if name not in lazy)
+    if isinstance(x, _CACHES) and in_library(x.__module__):
         return ()
-    return type(x), *getattr(x, "__dict__", {}).values()
+    getattr(x, "__dict__", None)  # which an object may make only once it is asked for
+    return gc.get_referents(x)
 
 
 def _read_by(f: types.FunctionType) -> Iterator[Any]:
-    for cell in f.__closure__ or ():
-        if cell != types.CellType():
-            yield cell.cell_contents
-    yield from (*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values(), *vars(f).values())
-    codes = [] if _in_library(f.__globals__.get("__name__")) else [f.__code__]
+    codes = _codes(f)
+    steps = (step for code in codes for step in dis.get_instructions(code))
+    names = (step.argval for step in steps if step.opname.endswith("_GLOBAL"))
+    cells = (cell.cell_contents for cell in f.__closure__ or () if cell != types.CellType())
+    attributes = dict.fromkeys(name for code in codes for name in code.co_names)
+    for x in *cells, *map(f.__globals__.get, names):
+        yield x
+        if isinstance(x, types.ModuleType) and not in_library(x.__name__):
+            yield from map(vars(x).get, attributes)
+    yield from (f.__defaults__, f.__kwdefaults__, vars(f))
+
+
+def _codes(f: Any) -> list[types.CodeType]:
+    """Of a function of the user's, and of those inside it."""
+    if not isinstance(f, types.FunctionType) or in_library(f.__globals__.get("__name__")):
+        return []
+    codes = [f.__code__]
     for code in codes:
         codes += (x for x in code.co_consts if isinstance(x, types.CodeType))
-        names = (x.argval for x in dis.get_instructions(code) if x.opname.endswith("_GLOBAL"))
-        yield from (f.__globals__.get(name) for name in names)
-
-
-def _in_library(module: Any) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
-
-
-def _is_cache(name: str) -> bool:
-    """Python adds such attributes to a class as it is used."""
-    return name in ("__annotations__", "__slotnames__")
-
-
-def _is_nnx_stream(x: Any) -> bool:
-    return type(x).__name__ == "RngStream" and _in_library(type(x).__module__)
+    return codes

@@ -68,6 +68,8 @@ def key_first(make: Callable[..., Any]) -> Callable[..., Any]:
 
 def names_key(f: Any, position: int) -> bool:
     """Whether an argument at this position goes to a parameter named `key`, in `f` or within it."""
+    if isinstance(f, eqx.Partial):
+        return names_key(f.func, position + len(f.args))
     for owner in f, getattr(f, "__self__", None):
         if isinstance(owner, Caller):
             return any(names_key(callee, position) for callee in owner._callees())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,8 +16,8 @@ from ._op import Arrays, replace, select
 from ._options import check_count
 
 Function = Callable[[Arrays], Arrays]
-_PATIENCE = 8  # steps without a smaller change, at least, before an iteration has stalled
-_NOISE_MARGIN = 4  # the errors of many rounded terms add up
+_WINDOW = 8  # steps, at least, over which to tell rounding from progress
+_MARGIN = 4  # on that rounding's epsilon, since the errors of many terms add up
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,95 +43,94 @@ class Solution(NamedTuple):
     excess: Array  # per leaf, the last change over the tolerance: 1 or less is converged
 
 
-class _Progress(NamedTuple):
-    """An iteration's state, beside the iterate and the solver's memory."""
-
+class _Iterate(NamedTuple):
+    z: Arrays
     steps: Array
     excess: Arrays
     peaks: Arrays  # per leaf, the largest change so far
-    best: tuple[Array, Array] | None  # under `noise`, the least excess so far, and its step
+    memory: Any  # the solver's own
 
 
 class Solver(NamedTuple):
-    """`noise` is the relative rounding error inside `f`, if that is coarser than its state.
-
-    An iteration may then never settle. It has converged once it has stopped improving, if its
-    changes are no larger than that error explains.
-    """
-
     method: Any  # None for plain iteration, an Anderson, or an Optimistix solver
     rtol: float | None
     atol: float | None
     max_steps: int
-    noise: float | None = None
+    noise: float | None = None  # the epsilon of the rounding inside `f`, if above its state's
 
     def solve(self, f: Function, start: Arrays) -> Solution:
         if self.method is None:
-            z, progress, noisy = self._iterate(f, start, None, None)
+            z, steps, excess, peaks, _ = self._iterate(f, start, None, None)
         elif isinstance(self.method, Anderson):
-            z, progress, noisy = self._iterate(f, start, *_anderson(start, self.method.memory))
+            memory, propose = _anderson(start, self.method.memory)
+            z, steps, excess, peaks, _ = self._iterate(f, start, memory, propose)
         else:
-            z, progress, noisy = self._by_optimistix(f, start)
-        excess = jnp.stack(progress.excess)
-        ran_away = jnp.stack(
-            [self._ran_away(*x, noisy) for x in zip(start, z, progress.peaks, strict=True)]
-        )
-        return Solution(
-            z, progress.steps, jnp.where((excess <= 1).all() & ran_away, jnp.nan, excess)
-        )
+            import optimistix
 
-    def _by_optimistix(self, f: Function, start: Arrays) -> tuple[Arrays, _Progress, Any]:
-        import optimistix
+            found = optimistix.fixed_point(
+                lambda z, _: f(z), self.method, start, max_steps=self.max_steps, throw=False
+            )
+            # Judged by our own test, since a minimiser may succeed where there is no fixed point.
+            z, steps = found.value, jnp.int32(found.stats["num_steps"])
+            excess, peaks = self._measure(z, f(z))[0], self._measure(start, f(start))[1]
+        excess = jnp.stack(excess)
+        ran_away = jnp.stack(list(map(self._ran_away, start, z, peaks)))
+        return Solution(z, steps, jnp.where((excess <= 1).all() & ran_away, jnp.nan, excess))
 
-        found = optimistix.fixed_point(
-            lambda z, _: f(z), self.method, start, max_steps=self.max_steps, throw=False
-        )
-        # Judged by our own test, since a minimiser may succeed where there is no fixed point.
-        z, steps = found.value, jnp.int32(found.stats["num_steps"])
-        noisy = self.noise is not None and _worst(self._measure(z, f(z))[0]) > 1
-        excess, peaks = self._measure(z, f(z), noisy)[0], self._measure(start, f(start))[1]
-        return z, _Progress(steps, excess, peaks, None), noisy
-
-    def _iterate(
-        self, f: Function, z: Arrays, memory: Any, propose: Any
-    ) -> tuple[Arrays, _Progress, Any]:
-        """Also returns whether it was judged by the noise."""
-
-        def has_stalled(steps: Array, best: tuple[Array, Array] | None) -> Any:
-            # A slow iteration may go long between records, so patience grows with the steps.
-            return best is not None and steps - best[1] >= _PATIENCE + best[1] // 4
-
-        def body(carry: tuple[Arrays, _Progress, Any]) -> tuple[Arrays, _Progress, Any]:
-            z, (steps, _, peaks, best), memory = carry
-            new = f(z)
-            excess, changes = self._measure(z, new)
-            if best is not None:
-                improves = (worst := _worst(excess)) < best[0]
-                best = jnp.where(improves, worst, best[0]), jnp.where(improves, steps + 1, best[1])
-                excess = self._measure(z, new, has_stalled(steps + 1, best))[0]
+    def _iterate(self, f: Function, z: Arrays, memory: Any, propose: Any) -> _Iterate:
+        def step(now: _Iterate) -> _Iterate:
+            new, memory = f(now.z), now.memory
+            excess, changes = self._measure(now.z, new)
             if propose is not None:
-                memory, guess = propose(memory, z, new, steps)
-                new = [
-                    jnp.where(_worst(excess) > 1, *pair) for pair in zip(guess, new, strict=True)
-                ]
-            peaks = list(map(jnp.maximum, peaks, changes))
-            return new, _Progress(steps + 1, excess, peaks, best), memory
+                memory, guess = propose(memory, now.z, new, now.steps)
+                unsettled = _worst(excess) > 1
+                new = [jnp.where(unsettled, *pair) for pair in zip(guess, new, strict=True)]
+            return _Iterate(new, now.steps + 1, excess, _larger(now.peaks, changes), memory)
 
-        def more(carry: tuple[Arrays, _Progress, Any]) -> Array:
-            return (_worst(carry[1].excess) > 1) & (carry[1].steps < self.max_steps)  # not if NaN
+        excess, peaks = [jnp.float32(jnp.inf)] * len(z), [jnp.zeros((), float)] * len(z)
+        start = _Iterate(z, jnp.int32(0), excess, peaks, memory)
+        if self.noise is None:
+            return lax.while_loop(self._goes_on, step, start)
+        window = functools.partial(self._window, step, self.noise)
+        return lax.while_loop(lambda x: self._goes_on(x[0]), window, (start, excess[0]))[0]
 
-        far, zero = jnp.float32(jnp.inf), jnp.int32(0)
-        best = None if self.noise is None else (far, zero)
-        start = _Progress(zero, [far] * len(z), [jnp.zeros((), float)] * len(z), best)
-        z, progress, _ = lax.while_loop(more, body, (z, start, memory))
-        return z, progress, has_stalled(progress.steps, progress.best)
+    def _goes_on(self, now: _Iterate) -> Array:
+        return (_worst(now.excess) > 1) & (now.steps < self.max_steps)  # not if NaN
 
-    def _measure(self, old: Arrays, new: Arrays, noisy: Any = False) -> tuple[Arrays, Arrays]:
+    def _window(
+        self, step: Callable[[_Iterate], _Iterate], noise: float, carry: tuple[_Iterate, Array]
+    ) -> tuple[_Iterate, Array]:
+        """Some steps, and their worst excess. It counts as converged if they were only rounding.
+
+        Rounding keeps an iteration jittering about its fixed point. Its changes are then small,
+        they shrink no further, and they lead nowhere. Slow progress, and slow growth, fail one of
+        the last two. Windows grow with the steps, so that they see slower progress.
+        """
+        start, worst_before = carry
+        end = start.steps + _WINDOW + start.steps // 4
+
+        def body(carry: tuple[_Iterate, Arrays]) -> tuple[_Iterate, Arrays]:
+            return (now := step(carry[0])), _larger(carry[1], now.excess)
+
+        blank = lambda xs: list(map(jnp.zeros_like, xs))
+        more = lambda carry: self._goes_on(carry[0]) & (carry[0].steps < end)
+        now, excess = lax.while_loop(
+            more, body, (start._replace(peaks=blank(start.peaks)), blank(start.excess))
+        )
+        is_noise = (now.steps == end) & (_worst(excess) >= 0.98 * worst_before)
+        ways = self._measure(start.z, now.z)[1]
+        for x, own, change, way in zip(now.z, excess, now.peaks, ways, strict=True):
+            rtol = self._tolerances(x)[0] if eqx.is_inexact_array(x) else math.inf
+            is_noise &= (own <= 1) | ((own <= _MARGIN * noise / rtol) & (way <= 3 * change))
+        settled = [jnp.where(is_noise, jnp.minimum(x, 1), x) for x in now.excess]
+        return now._replace(excess=settled, peaks=_larger(start.peaks, now.peaks)), _worst(excess)
+
+    def _measure(self, old: Arrays, new: Arrays) -> tuple[Arrays, Arrays]:
         """Each leaf's change as a multiple of its tolerance (NaN if not finite), and the change."""
         excesses, changes = [], []
         for a, b in zip(old, new, strict=True):
             if eqx.is_inexact_array(b):
-                rtol, atol = self._tolerances(b, noisy)
+                rtol, atol = self._tolerances(b)
                 # Elements at rest, such as a mask of -1e9, loosen the tolerance only a little.
                 sizes = jnp.abs(_widen(b))
                 size = jnp.minimum(sizes.max(initial=0), 16 * sizes.max(initial=0, where=a != b))
@@ -142,22 +142,24 @@ class Solver(NamedTuple):
             changes.append(change.astype(float))
         return excesses, changes
 
-    def _ran_away(self, start: Array, end: Array, peak: Array, noisy: Any) -> Array:
+    def _ran_away(self, start: Array, end: Array, peak: Array) -> Array:
         """Whether a leaf grew so large that even its biggest step passes as rounding noise."""
         if not eqx.is_inexact_array(end):
             return jnp.array(False)
         size = largest(end)
-        return (size > 2 * largest(start)) & (2 * self._tolerances(end, noisy)[0] * size > peak)
+        return (size > 2 * largest(start)) & (2 * self._tolerances(end)[0] * size > peak)
 
-    def _tolerances(self, x: Array, noisy: Any) -> tuple[Any, float]:
+    def _tolerances(self, x: Array) -> tuple[float, float]:
         rtol, atol = default_tolerances(x.dtype)
-        if self.noise is not None:
-            rtol = jnp.where(noisy, max(rtol, _NOISE_MARGIN * self.noise), rtol)
         return rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol
 
 
 def _worst(excess: Arrays) -> Array:
     return functools.reduce(jnp.maximum, excess)
+
+
+def _larger(a: Arrays, b: Arrays) -> Arrays:
+    return list(map(jnp.maximum, a, b))
 
 
 def default_tolerances(dtype: Any) -> tuple[float, float]:

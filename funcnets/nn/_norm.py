@@ -1,6 +1,6 @@
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -203,6 +203,7 @@ class GroupNorm(_Norm):
 class Moments(Statistics):
     mean: Float[Array, " features"]
     var: Float[Array, " features"]
+    _only_for_inference: ClassVar[bool] = True
 
 
 @has_inference_flag

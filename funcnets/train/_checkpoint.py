@@ -7,11 +7,10 @@ from typing import Any, TypeVar
 import jax
 from jaxtyping import PyTree
 
-from ..tree import thaw
 from . import _orbax, _safetensors
-from ._names import Name, Named, Saved, in_moments, named_arrays, named_leaves, parts_of, starts_of
-from ._restore import restore
-from ._tensors import Contents, Filler, Stored, contents_for, encode, listed
+from ._names import Saved
+from ._restore import restore, stored_leaves, wanted_leaves
+from ._tensors import Filler, listed
 
 Tree = TypeVar("Tree")
 
@@ -28,7 +27,7 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
     [1.0, 1.0]
     """
     path = _path(path, "fn.save(path, tree)")
-    stored = _stored(tree)
+    stored = stored_leaves(tree)
     if not stored:
         raise ValueError(
             f"There is nothing to save in this {type(tree).__name__}: it has no array."
@@ -61,7 +60,7 @@ def load(path: str | os.PathLike[str], like: Tree, *, partial: bool = False) -> 
 
 def _load(path: pathlib.Path, like: Tree, partial: bool, misfit: str) -> Tree:
     in_trainer = lambda is_trainer: ("model",) if is_trainer and not isinstance(like, Saved) else ()
-    wanted = lambda is_trainer: _wanted(like, in_trainer(is_trainer))
+    wanted = lambda is_trainer: wanted_leaves(like, in_trainer(is_trainer))
     with _format(path).read(path, wanted) as contents:
         filler = Filler(contents)
         tree = restore(filler, like, root := in_trainer(contents.is_trainer))
@@ -96,36 +95,6 @@ def resume(path: str | os.PathLike[str], trainer: Any) -> Any:
     return trainer
 
 
-def carry_over(old: Saved, fresh: Saved) -> Any:
-    """`fresh` with the state of `old`, for the arrays that keep their name and shape."""
-    before, after = old._state(), fresh._state()
-    stored, renewed = _stored(old), _renewed(before.model, after.model)
-    # The model is there for its names only, and is taken whole, as it is.
-    model = _stored(after.model, ("model",))
-    stored = [x for x in stored if parts_of(x.names[0])[0] != "model"] + model
-    tensors, whole, *_ = contents_for(stored, model if renewed else _wanted(fresh), True)
-    named = in_moments(tensors, before)
-    gone = {name for name, rest in named if not renewed.isdisjoint(starts_of(rest))}
-    tensors = {name: x for name, x in tensors.items() if name not in gone}
-    state = restore(Filler(Contents(tensors, whole, True)), fresh)._state()
-    return fresh._with_state(state._replace(model=after.model))
-
-
-def _renewed(old: PyTree, new: PyTree) -> set[Name]:
-    """The arrays that have changed their shape, or for those in a bank, their entries."""
-
-    def shapes(model: PyTree) -> dict[str, tuple[Any, Named]]:
-        arrays = named_arrays(thaw(model)).values()
-        return {name: (x.leaf.shape[len(x.lengths) :], x) for x in arrays for name in x.names}
-
-    before = shapes(old)
-    return {
-        parts_of(name)[: x.entries[-1] if x.entries else None]
-        for name, (shape, x) in shapes(new).items()
-        if name in before and before[name][0] != shape
-    }
-
-
 def _note_file(tree: PyTree, path: pathlib.Path) -> None:
     if isinstance(tree, Saved):
         tree._files().add(path)
@@ -133,19 +102,6 @@ def _note_file(tree: PyTree, path: pathlib.Path) -> None:
 
 def _format(path: pathlib.Path) -> Any:
     return _orbax if path.is_dir() else _safetensors
-
-
-def _stored(tree: PyTree, root: Name = ()) -> list[Stored]:
-    pairs = ((named, encode(named)) for named in named_leaves(tree, root) if named.names)
-    return [Stored(named.names, len(named.lengths), tensor) for named, tensor in pairs if tensor]
-
-
-def _wanted(like: PyTree, root: Name = ()) -> list[Stored]:
-    """What is read as `like` stores it. A trainer's own counts, and `sparse`, are read by name."""
-    bare = lambda x: x._with_state(x._state()._replace(sparse=None, counts={}))
-    is_trainer = lambda x: isinstance(x, Saved)
-    like = jax.tree.map(lambda x: bare(x) if is_trainer(x) else x, like, is_leaf=is_trainer)
-    return _stored(like, root)
 
 
 def _path(path: Any, call: str) -> pathlib.Path:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Int, PyTree
 
 from ._levels import Path, by_path
@@ -27,7 +26,7 @@ class Moments(NamedTuple):
 
     path: Path
     owners: frozenset[Path]  # the parameters that it holds something for
-    counts: tuple[Path, ...]  # the integers beside it
+    counts: tuple[Path, ...]  # the integers and flags beside it
 
 
 def find_moments(view: View, state: PyTree) -> tuple[Moments, ...]:
@@ -41,12 +40,14 @@ def find_moments(view: View, state: PyTree) -> tuple[Moments, ...]:
 
     rest = view.map_copies(note, state)
     # L-BFGS, Prodigy and the like also estimate something for the whole model, by the same count.
-    is_lbfgs = lambda x: isinstance(x, optax.ScaleByLBFGSState)
-    leaves = jax.tree.leaves_with_path(rest, is_lbfgs)
+    # MADGRAD's is that of its schedule.
+    has_one_count = lambda x: type(x).__name__ in ("ScaleByLBFGSState", "MadgradState")
+    leaves = jax.tree.leaves_with_path(rest, has_one_count)
     estimates = {path[:-1] for path, x in leaves if _is_scalar(x, jnp.inexact)}
     counts = collections.defaultdict(list)
     for path, x in leaves:
-        if _is_scalar(x, jnp.integer) and path[:-1] not in estimates:
+        is_count = _is_scalar(x, jnp.integer) or _is_scalar(x, jnp.bool_)
+        if is_count and path[:-1] not in estimates:
             counts[path[:-1]].append(path)
     return tuple(Moments(path, own, tuple(counts[path[:-1]])) for path, own in owners.items())
 
@@ -76,4 +77,8 @@ def read_counts(stored: Mapping[str, PyTree], moments: Iterable[Moments]) -> Cou
 
 
 def _is_scalar(x: Any, kind: Any) -> bool:
-    return getattr(x, "shape", None) == () and jnp.issubdtype(x.dtype, kind)
+    return (
+        jax.tree_util.all_leaves([x])
+        and getattr(x, "shape", None) == ()
+        and jnp.issubdtype(x.dtype, kind)
+    )

@@ -19,7 +19,7 @@ from ._levels import Path, by_path, survey
 from ._optimiser import Arguments
 from ._per_layer import Rates
 from ._state import State
-from ._statistics import check_returned, check_updated, new_statistics
+from ._statistics import check_statistics, new_statistics
 
 _FEW_ROWS = 4  # of a bank. The gradient of more is quicker to scatter.
 
@@ -78,19 +78,18 @@ class Objective:
         others = {p: x for p, x in leaves if eqx.is_array(x) and p not in self.parameters}
         inputs = others | self.parameters
 
-        def forward(arrays: list[Array]) -> tuple[list[Array], tuple[Skeleton, list[Path]]]:
+        def forward(arrays: list[Array]) -> tuple[list[Array], tuple[Skeleton, list[Path] | None]]:
             # Twice, since an `eqx.nn.State` is used up when it is set.
             model = lambda: parts.with_leaves(parts.plain, dict(zip(inputs, arrays, strict=True)))
             out = _call(method, state, model(), batch)
-            if out.model is None:
-                check_returned(parts)
             changed = new_statistics(parts._replace(plain=model()), out.model)
             outcome = Outcome(jnp.asarray(out.value), out.metrics, out.extra, [*changed.values()])
             outputs, skeleton = split(outcome)
-            return outputs, (skeleton, list(changed))
+            return outputs, (skeleton, None if out.model is None else list(changed))
 
-        self.loss, held, (self._outcome, self.statistics) = trace(forward, list(inputs.values()))
-        check_updated(parts, self.statistics, self.loss, list(inputs))
+        self.loss, held, (self._outcome, changed) = trace(forward, list(inputs.values()))
+        check_statistics(parts, changed, self.loss, list(inputs))
+        self.statistics: list[Path] = changed or []
         self._held = [*held, *others.values()]
         self.whole = Entries(self.loss, self._held, self.parameters, self.levels, [])
 

@@ -22,7 +22,7 @@ from ._graph import Node
 from ._levels import Path, by_path
 from ._sample import Guard, NeedsEveryLayer
 from ._vectorise import Output, Plan, Run, Traced
-from ._view import SAMPLE_SIZES, Column, Sampled, Slot, View
+from ._view import SAMPLE_SIZES, Column, Sampled, Slot, View, has_layers
 
 Unfrozen = Mapping[Path, Bool[np.ndarray, "*layers"]]  # for the arrays that are partly frozen
 
@@ -53,7 +53,7 @@ def start(
         plan.outputs = [Output(x.items, x.sizes) for x in columns if isinstance(x.first(), Traced)]
         return plan
 
-    if not _has_layers(parameters):
+    if not has_layers(parameters):
         state = _initial_state(optimiser.init, parameters)
         return state, find_moments(View(parameters, {}), state)
     plan = _planned(optimiser.init, parameters, unfrozen, plan_of)
@@ -67,17 +67,7 @@ def start(
 
 
 def _initial_state(init: Callable[..., Any], parameters: PyTree) -> optax.OptState:
-    try:
-        state = init(parameters)
-    except ValueError as error:
-        if not any(repr(cls) in str(error) for cls in (Stack, Bank, Rolled)):
-            raise
-        raise TypeError(
-            "The optimiser has a mask or labels with a Stack, a Bank or a rolled list in them. "
-            "Such a tree was made from stacked arrays, which have an axis too many and show no "
-            "index or name. Pass a function instead, such as `mask=lambda model: "
-            "jax.tree.map(lambda x: x.ndim > 1, model)`, or make the tree from `fn.unstack(model)`."
-        ) from None
+    state = init(parameters)
     is_lookahead = lambda x: isinstance(x, optax.LookaheadState)
     if any(map(is_lookahead, jax.tree.leaves(state, is_lookahead))):
         raise TypeError(
@@ -130,7 +120,7 @@ class Update:
         self, arguments: Arguments, present: Mapping[Path, Any], counts: Counts
     ) -> Stepped:
         """Rows that are not `present` count for nothing, and keep their state and their counts."""
-        if not counts and not _has_layers(arguments.gradients):
+        if not counts and not has_layers(arguments.gradients):
             updates, state = self._call(self._optimiser.update, arguments, {})
             return Stepped(by_path(updates), state, counts)
         plan = self._plan
@@ -238,7 +228,18 @@ def _planned(
                 plans.append(plan_of(guarded, guard.sample, nodes))
             if plans[0].holds_for_all_layers(plans[1]):
                 return plans[0]
-    return plan_of(method, whole, {})
+    try:
+        return plan_of(method, whole, {})
+    except ValueError as error:
+        if not any(repr(cls) in str(error) for cls in (Stack, Bank, Rolled)):
+            error.add_note("The optimiser sees each stack as a list, and each bank as a dict.")
+            raise
+        raise TypeError(
+            "The optimiser has a mask, labels or another tree with a Stack, a Bank or a rolled "
+            "list in it. Its arrays have an axis too many, and show no index or name. Compute it "
+            "from a function's argument, as in `mask=lambda model: jax.tree.map(lambda x: x.ndim "
+            "> 1, model)`, or from `fn.unstack(fn.unfreeze(model))`."
+        ) from None
 
 
 def _output(rows: list[tuple[Slot, Traced]], shape: tuple[int, ...], view: View) -> Output:
@@ -275,11 +276,6 @@ def _restacked(plain: PyTree, view: View, parameters: PyTree) -> PyTree:
 
 def _row(array: Array, slot: Slot) -> Array:
     return array if slot.row is None else array[np.unravel_index(slot.row, slot.sizes)]
-
-
-def _has_layers(tree: PyTree) -> bool:
-    is_container = lambda x: isinstance(x, (Stack, Bank, Rolled))
-    return any(map(is_container, jax.tree.leaves(tree, is_container)))
 
 
 def changed_state(path: Path) -> TypeError:

@@ -1,5 +1,6 @@
 """Refuses to train a padded bank with an optimiser that would notice the padding."""
 
+import collections
 import itertools
 from typing import Any
 
@@ -11,12 +12,17 @@ from jax.extend.core import Literal
 from jaxtyping import PyTree
 
 from ..containers import Bank, banks_in
-from ..loops import trace
+from ..loops import ARITHMETIC, trace
 from ._optimiser import Arguments, Update, start
+
+_SHOWN = ARITHMETIC - {"convert_element_type", "copy"} | {"transpose"}
 
 
 def check_padding(optimiser: optax.GradientTransformation, parameters: PyTree) -> None:
-    """Sums are blind to zeros, but means are not. A mean shows as a size among the constants."""
+    """Sums are blind to zeros, but means are not. A mean shows as a size among the constants.
+
+    A mask or a rule that goes by size shows as other arithmetic.
+    """
     is_bank = lambda x: isinstance(x, Bank)
 
     def narrowest(tree: PyTree) -> PyTree:
@@ -35,7 +41,7 @@ def check_padding(optimiser: optax.GradientTransformation, parameters: PyTree) -
 
         return group._with(narrowest(jax.tree.map_with_path(one, group._layers)))
 
-    def constants(change: Any) -> list[Any]:
+    def outline(change: Any) -> Any:
         def step() -> tuple[list[Any], None]:
             own = change(parameters)
             value = lambda tree: jnp.zeros(())
@@ -44,19 +50,24 @@ def check_padding(optimiser: optax.GradientTransformation, parameters: PyTree) -
             Update(optimiser, arguments, {})(arguments, {}, {})
             return [], None
 
-        inputs = (v for eqn in trace(step)[0].equations() for v in eqn.invars)
-        values = (v.val for v in inputs if isinstance(v, Literal))
-        return [repr(float(x)) for x in values if jnp.issubdtype(jnp.result_type(x), jnp.floating)]
+        eqns = list(trace(step)[0].equations())
+        values = (v.val for eqn in eqns for v in eqn.invars if isinstance(v, Literal))
+        floats = {
+            repr(float(x)) for x in values if jnp.issubdtype(jnp.result_type(x), jnp.floating)
+        }
+        names = (eqn.primitive.name for eqn in eqns)
+        return floats, collections.Counter(name for name in names if name in _SHOWN)
 
     if not any(directory.widths for directory in banks_in(parameters)):
         return
     try:
-        exact = set(constants(lambda tree: tree)) == set(constants(narrowest))
+        exact = outline(lambda tree: tree) == outline(narrowest)
     except TypeError:  # it needs arguments that only the loss can give
         return
     if not exact:
         raise ValueError(
             "This optimiser's steps depend on the size of each array, as those of Adafactor and "
-            "Muon do, so it would train a padded bank unlike its unpadded entries. Give the bank "
-            "an optimiser such as AdamW or LAMB, with `optax.partition`, or leave it unpadded."
+            "Muon do, or those under a mask by size. It would train a padded bank unlike its "
+            "unpadded entries. Give the bank an optimiser such as AdamW or LAMB, with "
+            "`optax.partition`, or leave it unpadded."
         )

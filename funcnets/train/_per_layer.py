@@ -1,7 +1,7 @@
 """`per_layer`: the Trainer's way with an optimiser, for hand-written steps."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, PyTree
 
-from ..tree import choose
+from ..tree import choose, outline
 from ._freeze import Parts, factors
 from ._levels import Path, by_path
 from ._optimiser import Arguments, Update, is_function, start
@@ -65,7 +65,7 @@ def per_layer(
         parameters = None if params is None else parts.parameters
         arguments = Arguments(own.parameters, state, parameters, extra)
         updates, state, _ = Update(optimiser, arguments, unfrozen)(arguments, unfrozen, {})
-        updates = scaled(updates, rates and factors(parts.plain, rates))
+        updates = scaled(updates, rates and rate_factors(parts.plain, rates))
         # Adding -0.0 changes no bit, not even of -0.0.
         rest = lambda x: jnp.full_like(x, -0.0) if eqx.is_inexact_array(x) else x
         for path in unfrozen.keys() & updates.keys():
@@ -82,6 +82,20 @@ def per_layer(
     wrapped = PerLayer(init, quick)  # pyright: ignore[reportArgumentType]
     wrapped.inner, wrapped.rates = optimiser, rates
     return wrapped
+
+
+def rate_factors(model: PyTree, rates: Rates) -> dict[Path, np.ndarray]:
+    def checked(model: PyTree) -> Iterator[tuple[Any, float]]:
+        for pair in rates(model):
+            is_pair = isinstance(pair, (tuple, list)) and len(pair) == 2
+            if not (is_pair and eqx.is_array_like(pair[1]) and not jnp.ndim(pair[1])):
+                raise TypeError(
+                    "`rates` must return pairs of a part and a number, as "
+                    f"`lambda m: [(m.head, 10)]` does, but among them is {outline(pair)!r:.200}."
+                )
+            yield pair
+
+    return factors(model, checked)
 
 
 def scaled(updates: dict[Path, Array], by: Mapping[Path, Any] | None) -> dict[Path, Array]:

@@ -12,9 +12,19 @@ from ._counts import count_name, owners_by_count, read_counts, stored_counts
 from ._freeze import Parts
 from ._levels import Path, by_path
 from ._mesh import named_sharding, on_host, put
-from ._names import Name, Saved, in_moments, joined, name_of, named_arrays, parts_of, starts_of
+from ._names import (
+    Name,
+    Saved,
+    in_moments,
+    joined,
+    name_of,
+    named_arrays,
+    named_leaves,
+    parts_of,
+    starts_of,
+)
 from ._state import State, may_rest
-from ._tensors import Filler
+from ._tensors import Filler, Stored, encode
 
 
 def restore(filler: Filler, like: PyTree, root: Name = ()) -> PyTree:
@@ -32,6 +42,19 @@ def restore(filler: Filler, like: PyTree, root: Name = ()) -> PyTree:
         return like._with_state(_with_counts(filler, where, before, after))
 
     return filler.fill(like, root, trainer)
+
+
+def stored_leaves(tree: PyTree, root: Name = ()) -> list[Stored]:
+    pairs = ((named, encode(named)) for named in named_leaves(tree, root) if named.names)
+    return [Stored(named.names, len(named.lengths), tensor) for named, tensor in pairs if tensor]
+
+
+def wanted_leaves(like: PyTree, root: Name = ()) -> list[Stored]:
+    """What is read as `like` stores it. A trainer's own counts, and `sparse`, are read by name."""
+    bare = lambda x: x._with_state(x._state()._replace(sparse=None, counts={}))
+    is_trainer = lambda x: isinstance(x, Saved)
+    like = jax.tree.map(lambda x: bare(x) if is_trainer(x) else x, like, is_leaf=is_trainer)
+    return stored_leaves(like, root)
 
 
 def _check_sparse(filler: Filler, where: Name, sparse: bool) -> None:

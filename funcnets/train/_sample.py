@@ -24,7 +24,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..tree import fingerprint
-from ._view import View
+from ._view import View, has_layers
 
 _DATA = bool, int, float, complex, str, type(None), np.dtype, np.generic, np.ndarray, jax.Array
 _OPTAX = "optax._src.", "optax.contrib.", "optax.schedules.", "optax.transforms."
@@ -89,7 +89,7 @@ class Guard:
         question = id(f), treedef, *(jax.typeof(column.first()) for column in columns)
         if question not in self._answers:
             answer = f(self.whole.show_alike(stored))
-            if any(isinstance(x, jax.Array) for x in jax.tree.leaves(answer)):
+            if has_layers(answer) or any(isinstance(x, jax.Array) for x in jax.tree.leaves(answer)):
                 raise NeedsEveryLayer
             self._answers[question] = self.whole.fold(answer, fingerprint)
         # If the layers' answers differ, they stay apart, and Optax finds that they do not fit.

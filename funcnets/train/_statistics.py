@@ -16,7 +16,7 @@ from ._names import named_arrays
 
 _FIX = (
     "Return the model that the forward pass gave, as `fn.Loss(value, model=model)`. If they are to "
-    "stay as they are, give the Trainer that layer in `eqx.nn.inference_mode`, or frozen."
+    "stay as they are, freeze them, or give the Trainer that layer in `eqx.nn.inference_mode`."
 )
 
 
@@ -42,30 +42,32 @@ def new_statistics(parts: Parts, returned: PyTree) -> dict[Path, Array]:
     return changed
 
 
-def check_returned(parts: Parts) -> None:
-    """For a loss that returns no model."""
-    for path, _ in _in_training(parts):
-        raise ValueError(
-            f"The model has running statistics, such as {_shown(parts, path)}, but the loss "
-            f"returns no model, so they would never change. {_FIX}"
-        )
-
-
-def check_updated(
-    parts: Parts, changed: Sequence[Path], loss: Program, inputs: Sequence[Path]
+def check_statistics(
+    parts: Parts, changed: Sequence[Path] | None, loss: Program, inputs: Sequence[Path]
 ) -> None:
-    """A layer that ran without reading its statistics was in training mode, and must change them.
+    """Refuses a loss that drops statistics. `changed` is None if it returned no model.
 
-    `inputs` are the arrays of the model that `loss` takes last.
+    What its value depends on tells which layers ran. One that ran without reading its statistics
+    was in training mode. `inputs` are the arrays of the model that `loss` takes last.
     """
     holds = lambda outer, paths: any(path[: len(outer)] == outer for path in paths)
-    stale = [pair for pair in _in_training(parts) if not holds(pair[0], changed)]
+    stale = [pair for pair in _in_training(parts) if not holds(pair[0], changed or ())]
     if not stale:
         return
     taken = loss.only([i == 0 for i in range(len(loss.out_types))], False)[1]
     read = list(itertools.compress(inputs, taken[len(taken) - len(inputs) :]))
+    nodes = _statistics(parts.plain)
     for path, layer in stale:
-        if holds(layer, read) and not holds(path, read):
+        ran, reads_them = holds(layer, read), holds(path, read)
+        if changed is None:
+            has_others = any(holds(layer, [x]) and not holds(path, [x]) for x in inputs)
+            in_inference = reads_them and getattr(nodes[path], "_only_for_inference", False)
+            if (ran or not has_others) and not in_inference:
+                raise ValueError(
+                    f"The model has running statistics, such as {_shown(parts, path)}, but the "
+                    f"loss returns no model, so they would never change. {_FIX}"
+                )
+        elif ran and not reads_them:
             raise ValueError(
                 "The loss runs a layer in training mode, but returns its running statistics, such "
                 f"as {_shown(parts, path)}, as they were. Each module around that layer must pass "

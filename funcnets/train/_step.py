@@ -18,11 +18,10 @@ from jaxtyping import Array, Bool
 from ..tree import choose
 from ._counts import Counts, read_counts, stored_counts
 from ._entries import Entries
-from ._freeze import factors
 from ._levels import Path, by_path, entry_levels
 from ._objective import Method, Objective
 from ._optimiser import Update, changed_state
-from ._per_layer import scaled
+from ._per_layer import rate_factors, scaled
 from ._state import State
 
 
@@ -86,7 +85,7 @@ def update(
     updates, opt_state, counts = optimiser(arguments, present, old.counts)
     _check_same_arrays(old.opt_state, opt_state)
     if method.rates:
-        rates = factors(parts.plain, method.rates)
+        rates = rate_factors(parts.plain, method.rates)
         rates = {
             path: entries.take(path, rates[path]) for path in updates if (rates[path] != 1).any()
         }

@@ -15,7 +15,7 @@ from ..tree import outline, split
 from . import _fit, _mesh
 from ._arrays import Arrays
 from ._batch import Batch
-from ._checkpoint import carry_over
+from ._carry_over import carry_over
 from ._compiled import Compiled, Mode, Setup
 from ._evaluate import evaluate
 from ._freeze import Parts

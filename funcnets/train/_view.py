@@ -324,6 +324,10 @@ def _is_optax_state(node: Any) -> bool:
     return type(node).__module__.startswith("optax.") and not _is_absent(node)
 
 
+def has_layers(tree: PyTree) -> bool:
+    return any(map(_is_container, jax.tree.leaves(tree, _is_container)))
+
+
 def _is_container(node: Any) -> bool:
     return _is_container_type(type(node))
 

@@ -1,7 +1,7 @@
 """Pytree tools that the rest of funcnets shares. Not public."""
 
 from ._diff import ArrayType, first_difference, outline, show_path
-from ._fingerprint import fingerprint
+from ._fingerprint import fingerprint, in_library
 from ._frozen import (
     Frozen,
     frozen_layers,
@@ -50,6 +50,7 @@ __all__ = [
     "frozen_layers",
     "has_frozen",
     "has_statistics",
+    "in_library",
     "is_data",
     "is_frozen",
     "is_running_state",

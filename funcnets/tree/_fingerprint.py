@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 import types
 from collections.abc import Hashable
 from typing import Any
@@ -11,6 +12,13 @@ import numpy as np
 from jax.core import Tracer
 
 _EXACT = frozenset({int, bool, str, bytes, type(None)})
+_LIBRARIES = {"equinox", "flax", "funcnets", "jax", "jaxlib", "jaxtyping", "numpy", "optax"}
+_LIBRARIES |= sys.stdlib_module_names
+
+
+def in_library(module: Any) -> bool:
+    """Whether a module's name is of Python's or of the JAX stack's, and so not of the user's."""
+    return str(module).partition(".")[0] in _LIBRARIES
 
 
 class _Identity:
@@ -56,7 +64,12 @@ def fingerprint(value: Any, _parents: tuple[int, ...] = ()) -> Hashable:
         hash(value)
     except TypeError:
         return _Identity(value)
-    return _Identity(value) if isinstance(value, Tracer) else (kind, value)
+    if isinstance(value, Tracer):
+        return _Identity(value)
+    if kind.__eq__ is object.__eq__ or in_library(kind.__module__):
+        return kind, value
+    # The user's own `==` may overlook what a layer or a step reads.
+    return kind, value, fingerprint(tuple(_attributes(value)), (*_parents, id(value)))
 
 
 def _structure(treedef: Any, parents: tuple[int, ...]) -> Hashable:

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax
@@ -95,6 +95,9 @@ class Statistics(eqx.Module):
     >>> class Count(fn.nn.Statistics):
     ...     calls: jax.Array
     """
+
+    # Whether a result that depends on them shows that their layer ran in inference mode.
+    _only_for_inference: ClassVar[bool] = False
 
 
 def is_statistics(x: Any) -> bool:

@@ -325,3 +325,17 @@ def test_a_key_by_position_reaches_a_wrapped_module_as_the_key():
 
     stack = fn.Stack.of([fn.flax.wrap(Noise(), {})] * 2)
     assert_close(stack.activations(X, KEY), stack.activations(X, key=KEY))
+
+
+def test_a_partly_frozen_model_trains_its_other_parts(with_parts):
+    frozen = eqx.nn.inference_mode(fn.freeze(with_parts, lambda m: m.encoder))
+    loss = lambda m: m.head(m.encoder(X)[0])[0].sum()
+    end = fn.Trainer(frozen, optax.adamw(0.1), loss).step()[0].model
+    assert_close(jax.tree.leaves(end.encoder), jax.tree.leaves(with_parts.encoder), 0.0)
+    assert_close(jax.tree.leaves(end.head)[0], jnp.full(2, -0.1))
+
+
+def test_inference_mode_reaches_a_submodule_on_its_own(nnx):
+    layers = nnx.Sequential(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    dropout = fn.flax.wrap(nnx.Sequential(layers)).layers[0]
+    assert (dropout(X, key=KEY) == 0).any() and (eqx.nn.inference_mode(dropout)(X) == X).all()
