@@ -89,6 +89,9 @@ def layers(make: Callable[..., Any], n: int, xs: PyTree, key: Any) -> PyTree:
                 "If they are sizes or other settings that differ, use `fn.roll(layers)`."
             )
         raise
+    except jax.errors.UnexpectedTracerError as error:
+        error.add_note("`make` keeps an array for later. Build the layers first: `fn.Stack.of`.")
+        raise
     try:
         return stacked[0] if stacked else _layers.merge(one_by_one)
     except ValueError as error:
