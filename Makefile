@@ -4,17 +4,20 @@ VENV ?= .venv
 LOCK ?= locks/default.txt
 BIN = $(VENV)/bin
 
-.PHONY: example test quick lint docs benchmarks install lock
+.PHONY: example test quick slow lint docs benchmarks install lock
 
 example: install
 	$(BIN)/python examples/digits.py
 
+# Most of a test's time goes to compiling, which is quicker without LLVM's optimisations.
 test: install
-	$(BIN)/python -m pytest -q -n auto
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m pytest -q -n auto -m "not slow"
 
-quick: install
-	FUNCNETS_EXAMPLES=4 XLA_FLAGS=--xla_backend_optimization_level=0 \
-		$(BIN)/python -m pytest -q -n auto -m "not slow"
+quick:
+	FUNCNETS_EXAMPLES=4 $(MAKE) test
+
+slow: install
+	$(BIN)/python -m pytest -q -n auto -m slow
 
 lint: install
 	$(BIN)/ruff check .
