@@ -23,7 +23,7 @@ def network(key):
 def trainer(model, **options):
     loss = lambda m, ids, x, key: (m["heads"](ids, m["blocks"](x, key=key)) ** 2).mean()
     optimiser = optax.chain(optax.clip_by_global_norm(0.1), optax.lamb(0.01, eps=1e-3))
-    return fn.Trainer(model, optimiser, loss, key=jax.random.key(1), **options)
+    return fn.Trainer(model, optimiser, loss, key=jax.random.key(1), sparse=True, **options)
 
 
 def batch(step):

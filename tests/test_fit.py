@@ -43,8 +43,9 @@ def counter(loss=lambda w, x: w * x, **options):
     return fn.Trainer(jnp.zeros(()), optax.sgd(1.0), loss, **options)
 
 
-def test_fit_equals_a_loop_of_steps():
-    start = stepped = trainer()
+@pytest.mark.parametrize("sparse", [False, True])
+def test_fit_equals_a_loop_of_steps(sparse):
+    start = stepped = trainer(sparse=sparse)
     batches, losses = [*map(batch, range(20)), ("d", np.asarray(normal(0, 2, 3)))], []
     for one in batches:
         stepped, metrics = stepped.step(*one)

@@ -258,6 +258,33 @@ def test_multi_steps_gets_the_extra_arguments():
         assert_close(trained(model, form).model, expected, 1e-4)
 
 
+sam = lambda **options: optax.contrib.sam(optax.lamb(0.05), optax.lars(0.1), **options)
+ASK_FOR_FUNCTIONS = {
+    "sam": (sam(), "grad_fn"),
+    "opaque sam": (sam(opaque_mode=True), "grad_fn"),
+    "opaque sam in a chain": (clipped(sam(opaque_mode=True)), "grad_fn"),
+    "sophia": (optax.contrib.sophia(0.05, gamma=10.0, update_interval=1), "obj_fn"),
+}
+
+
+@pytest.mark.parametrize("name", ASK_FOR_FUNCTIONS)
+def test_optimisers_get_the_function_that_they_ask_for(name):
+    model, (optimiser, argument) = network(3), ASK_FOR_FUNCTIONS[name]
+
+    @jax.jit
+    def step(plain, state, batch):
+        value_fn = lambda plain, _=None: loss(plain, *batch)
+        extra = {argument: jax.grad(value_fn) if argument == "grad_fn" else value_fn}
+        updates, state = optimiser.update(jax.grad(value_fn)(plain), state, plain, **extra)
+        return optax.apply_updates(plain, updates), state
+
+    expected = fn.unstack(model)
+    state = optimiser.init(expected)
+    for batch in BATCHES:
+        expected, state = step(expected, state, batch)
+    assert_close(trained(model, optimiser).model, expected, 1e-4)
+
+
 def test_lookahead_is_refused():
     with pytest.raises(TypeError, match="two copies of the model"):
         fn.Trainer(network(4), optax.lookahead(optax.sgd(0.1), 2, 0.5), loss)

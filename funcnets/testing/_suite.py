@@ -149,7 +149,7 @@ PROPERTIES = {
         runs,
         [
             Run("rank", 0, "decay", "warm-up", 5),
-            Run("name", 5, "two optimisers", "down to 0", 1, noisy=True),
+            Run("name", 3, "two optimisers", "down to 0", 1, noisy=True),
             Run("index", 3, "freeze", "constant", 9, rolled=True),
             Run("leaf number", 20, "freeze", "constant", 12),
         ],

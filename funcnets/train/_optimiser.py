@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import math
+import re
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, get_args
 
@@ -21,8 +22,9 @@ from ._counts import Counts, Moments, find_moments
 from ._graph import Node
 from ._levels import Path, by_path
 from ._sample import Guard, NeedsEveryLayer
+from ._slots import Column, Slot, has_layers
 from ._vectorise import Output, Plan, Run, Traced
-from ._view import SAMPLE_SIZES, Column, Sampled, Slot, View, has_layers
+from ._view import SAMPLE_SIZES, Sampled, View
 
 Unfrozen = Mapping[Path, Bool[np.ndarray, "*layers"]]  # for the arrays that are partly frozen
 
@@ -182,7 +184,16 @@ class Update:
         # MultiSteps passes extra arguments on, though its type does not say so.
         takes_extra = isinstance(self._optimiser, optax.GradientTransformationExtraArgs)
         takes_extra |= isinstance(getattr(update, "__self__", None), optax.MultiSteps)
-        return update(*arguments[:3], **({**arguments.extra, **functions} if takes_extra else {}))
+        extra = {**arguments.extra, **functions} if takes_extra else {}
+        while True:
+            try:
+                return update(*arguments[:3], **extra)
+            except TypeError as error:
+                # SAM refuses those that it does not use, and no signature shows that in a chain.
+                refused = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+                if not refused or refused[1] not in extra:
+                    raise
+                del extra[refused[1]]
 
     def _on_lists(self, f: Callable[..., Any], view: View) -> Callable[..., Any]:
         """A function of the stored parameters, such as the loss, as one of the plain ones."""

@@ -24,7 +24,8 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..tree import fingerprint
-from ._view import View, has_layers
+from ._slots import has_layers
+from ._view import View
 
 _DATA = bool, int, float, complex, str, type(None), np.dtype, np.generic, np.ndarray, jax.Array
 _OPTAX = "optax._src.", "optax.contrib.", "optax.schedules.", "optax.transforms."

@@ -10,9 +10,8 @@ copy has the `Place` of the parameter that it belongs to. `View.fold` stacks cop
 layers of a copy differ, as under a mask by index, they stay apart: nothing is lost either way.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -20,49 +19,14 @@ import numpy as np
 import optax
 from jaxtyping import Bool, PyTree
 
-from ..containers import Bank, Rolled, bank_of_groups
-from ..loops import PerLayer, Stack, from_stored, reveal
-from ..tree import Fixed
-from ._levels import Path, holding, survey
+from ..containers import Bank
+from ..loops import Stack, reveal
+from ._fold import Describe, Folder
+from ._levels import Path, survey
+from ._slots import Place, Slot, Unlike, children_of, is_container, one_level, same_node
 
 SAMPLE_SIZES = 2, 3
 Sampled = Literal["all", "banks"]
-Describe = Callable[[Any], Hashable]  # equal for leaves that can stack
-_Pair = tuple[PyTree, PyTree]  # a part of the plain parameters, and the same part of a copy
-
-
-@dataclasses.dataclass(frozen=True)
-class Place:
-    """One row of one parameter."""
-
-    parameter: int  # in the order of `View.paths`
-    row: int | None  # None outside all stacks
-    frozen: bool
-
-
-@dataclasses.dataclass(frozen=True)
-class Slot:
-    """One row of one leaf of a stored tree."""
-
-    leaf: int
-    row: int | None = None
-    sizes: tuple[int, ...] = ()  # of the leaf's leading axes, as far as they are shown
-    place: Place | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Column:
-    """What is to become one stored leaf: an item for each row shown, or None if that is frozen."""
-
-    items: Sequence[Any]
-    sizes: tuple[int, ...]  # of the leading axes
-
-    def first(self) -> Any:
-        return next(item for item in self.items if item is not None)
-
-
-class _Unlike(Exception):
-    """A tree is not shaped like the parameters, or its layers are not shaped like each other."""
 
 
 class View:
@@ -137,12 +101,12 @@ class View:
         def check(_: Place, part: PyTree) -> PyTree:
             # A chain's states are no copy of a tuple of arrays, though they are as many.
             if any(map(_is_optax_state, jax.tree.leaves(part, _is_optax_state))):
-                raise _Unlike
+                raise Unlike
             return part
 
         try:
             return not _is_absent(node) and _zip(check, self.places, node) is not None
-        except _Unlike:
+        except Unlike:
             return False
 
     def owners(self, copy: PyTree) -> set[Path]:
@@ -158,7 +122,7 @@ class View:
 
     def fold(self, copy: PyTree, describe: Describe) -> PyTree:
         """A copy, or a prefix of one, stored as the parameters are, with Columns for leaves."""
-        return _Folder(describe, self._count).fold(self.parameters, [(self.places, copy)], ())
+        return Folder(describe, self._count).fold(self.parameters, [(self.places, copy)], ())
 
     def _count(self, size: int, in_bank: bool) -> int:
         is_long = size > max(SAMPLE_SIZES) and (in_bank or not self._only_banks)
@@ -166,7 +130,7 @@ class View:
 
     def _plain(self, tree: PyTree, on_slot: Callable[[Slot], Any]) -> PyTree:
         def rows_of(tree: PyTree, rows: Sequence[int | None], sizes: tuple[int, ...]) -> list[Any]:
-            leaves, treedef = jax.tree.flatten(tree, _is_container)
+            leaves, treedef = jax.tree.flatten(tree, is_container)
             columns = [column(leaf, rows, sizes) for leaf in leaves]
             return [treedef.unflatten([own[k] for own in columns]) for k in range(len(rows))]
 
@@ -201,119 +165,16 @@ class View:
         return rows_of(treedef.unflatten(map(Slot, range(treedef.num_leaves))), [None], ())[0]
 
 
-class _Folder:
-    """Walks the stored parameters, `like`, beside the same part of a copy in each of its rows."""
-
-    def __init__(self, describe: Describe, count: Callable[[int, bool], int]):
-        self.describe, self.count = describe, count
-
-    def fold(self, like: Any, pairs: Sequence[_Pair], sizes: tuple[int, ...]) -> PyTree:
-        if isinstance(like, (Fixed, PerLayer)):
-            return like
-        if not pairs:  # an empty stack
-            return jax.tree.map(lambda _: None, like)
-        if isinstance(pairs[0][0], Place) or not all(_same_node(*pair) for pair in pairs):
-            return self._columns(pairs, sizes)
-        if not _is_container(like):
-            children, treedef = _one_level(like)
-            rows = [zip(*map(_children, pair), strict=True) for pair in pairs]
-            columns = zip(children, zip(*rows, strict=True), strict=True)
-            return treedef.unflatten([self.fold(child, own, sizes) for child, own in columns])
-        try:
-            return self._container(like, pairs, sizes)
-        except _Unlike:
-            if sizes:
-                raise
-        return self._regrouped(like, *pairs[0]) or self._columns(pairs, ())
-
-    def _container(self, like: Any, pairs: Sequence[_Pair], sizes: tuple[int, ...]) -> PyTree:
-        def stack(like: Stack[Any], keys: Sequence[Any]) -> Stack[Any]:
-            items = [(places[key], copy[key]) for places, copy in pairs for key in keys]
-            return like._with(self.fold(like._layers, items, (*sizes, len(like))))
-
-        if isinstance(like, Stack):
-            return stack(like, range(self.count(len(like), False)))
-        if isinstance(like, Bank):
-            shown = lambda names: names[: self.count(len(names), True)]
-            groups = map(stack, like._groups, map(shown, like._directory.members))
-            return holding(like, tuple(groups))
-        parts, start = [], 0
-        for _, part, period, repeats in like._placed():
-            starts = range(start, start := start + period * self.count(repeats, False), period)
-            if repeats == 1:
-                parts.append(
-                    self.fold(part, [(a[start - 1], b[start - 1]) for a, b in pairs], sizes)
-                )
-            else:
-                parts.append(
-                    stack(part, [slice(i, i + period) if period > 1 else i for i in starts])
-                )
-        return holding(like, tuple(parts))
-
-    def _regrouped(self, like: Any, places: PyTree, copy: PyTree) -> Bank[Any] | None:
-        """A bank whose entries differ, with a group for each form that they have."""
-        if not isinstance(like, Bank) or len(copy) < len(like):
-            return None
-        alike: dict[Hashable, list[str]] = {}
-        for group, names in enumerate(like._directory.members):
-            for name in names:
-                alike.setdefault((group, self._kind(copy[name])), []).append(name)
-        stacks, group_of = [], {}
-        for names in alike.values():
-            layers = like._groups[like._directory.place(names[0])[0]]._layers
-            try:
-                folded = self.fold(layers, [(places[n], copy[n]) for n in names], (len(names),))
-            except _Unlike:  # within an entry
-                return None
-            group_of |= dict.fromkeys(names, len(stacks))
-            stacks.append(from_stored(folded, len(names)))
-        return bank_of_groups(stacks, {name: group_of[name] for name in like.names})
-
-    def _columns(self, pairs: Sequence[_Pair], sizes: tuple[int, ...]) -> PyTree:
-        is_shown = [not (isinstance(place, Place) and place.frozen) for place, _ in pairs]
-        shown = [part for (_, part), yes in zip(pairs, is_shown, strict=True) if yes]
-        if len(set(map(self._kind, shown))) > 1:
-            raise _Unlike
-        if not shown:
-            return None
-
-        def column(*leaves: Any) -> Column:
-            items: Iterator[Any] = iter(leaves)
-            return Column([next(items) if yes else None for yes in is_shown], sizes)
-
-        return jax.tree.map(column, *shown)
-
-    def _kind(self, part: PyTree) -> Hashable:
-        leaves, treedef = jax.tree.flatten(part)
-        return treedef, *map(self.describe, leaves)
-
-
 def _zip(f: Callable[[Place, PyTree], Any], places: PyTree, node: Any) -> PyTree:
     """`node` with `f(place, part)` for the part that it has at each parameter."""
     if isinstance(places, Place):
         return f(places, node)
     if places is None or _is_absent(node):
         return node
-    if not _same_node(places, node):
-        raise _Unlike
-    children, treedef = _one_level(node)
-    return treedef.unflatten(map(functools.partial(_zip, f), _children(places), children))
-
-
-def _same_node(places: PyTree, node: Any) -> bool:
-    if type(places) is not type(node):
-        return False
-    if isinstance(node, dict):
-        return places.keys() == node.keys()
-    return not isinstance(node, (list, tuple)) or len(places) == len(node)
-
-
-def _one_level(node: Any) -> tuple[list[Any], Any]:
-    return jax.tree.flatten(node, lambda x: x is not node)
-
-
-def _children(node: Any) -> list[Any]:
-    return _one_level(node)[0]
+    if not same_node(places, node):
+        raise Unlike
+    children, treedef = one_level(node)
+    return treedef.unflatten(map(functools.partial(_zip, f), children_of(places), children))
 
 
 def _is_absent(node: Any) -> bool:
@@ -322,19 +183,6 @@ def _is_absent(node: Any) -> bool:
 
 def _is_optax_state(node: Any) -> bool:
     return type(node).__module__.startswith("optax.") and not _is_absent(node)
-
-
-def has_layers(tree: PyTree) -> bool:
-    return any(map(_is_container, jax.tree.leaves(tree, _is_container)))
-
-
-def _is_container(node: Any) -> bool:
-    return _is_container_type(type(node))
-
-
-@functools.lru_cache(maxsize=1024)  # asking a module's abstract class takes microseconds
-def _is_container_type(cls: type) -> bool:
-    return issubclass(cls, (Stack, Bank, Rolled))
 
 
 def _as_filtered(layers: PyTree) -> PyTree:
