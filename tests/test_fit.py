@@ -18,6 +18,14 @@ from .test_optimisers import same_bits
 QUIET = {"progress": False}
 
 
+@pytest.fixture(autouse=True)
+def hears_ctrl_c():
+    """A shell starts a background job with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def block(key):
     return fn.nn.Sequential(fn.nn.Linear(3, 3, key=key), fn.nn.BatchNorm(3), fn.nn.Dropout(0.2))
 
