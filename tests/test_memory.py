@@ -58,8 +58,8 @@ def moved(monkeypatch):
     return moves
 
 
-MOVES = "adamw, masked", "lars", "adafactor", "block clipping", "unit clipping", "sm3"
-STAYS = "lamb, clipped", "clipped updates", "every second", "flattened", "noise"
+MOVES = "adamw, masked", "lars", "adafactor", "block clipping", "unit clipping", "sm3", "noise"
+STAYS = "lamb, clipped", "clipped updates", "every second", "flattened"
 
 
 @pytest.mark.parametrize("name", [*MOVES, *STAYS])
