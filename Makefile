@@ -4,7 +4,7 @@ VENV ?= .venv
 LOCK ?= locks/default.txt
 BIN = $(VENV)/bin
 
-.PHONY: example test quick slow lint docs benchmarks install lock
+.PHONY: example test quick slow loaders lint docs benchmarks install install-loaders lock
 
 example: install
 	$(BIN)/python examples/digits.py
@@ -18,6 +18,14 @@ quick:
 
 slow: install
 	$(BIN)/python -m pytest -q -n auto -m slow
+
+# PyPI's PyTorch for Linux brings CUDA. For the CPU build, set PIP_EXTRA_INDEX_URL as pytorch.org says.
+install-loaders:
+	$(MAKE) install VENV=.venv-loaders LOCK=locks/loaders.txt
+	.venv-loaders/bin/python -m pip install --quiet --constraint locks/loaders.txt torch==2.13.0
+
+loaders: install-loaders
+	.venv-loaders/bin/python -m pytest -q tests/loaders/test_loaders.py
 
 lint: install
 	$(BIN)/ruff check .
@@ -43,3 +51,4 @@ COMPILE = uv pip compile --quiet --universal --no-header --no-annotate pyproject
 lock:
 	$(COMPILE) --group docs --python-version 3.11 --output-file locks/default.txt
 	echo jax==0.11.2 | $(COMPILE) --group benchmarks --python-version 3.12 --constraints - --output-file locks/jax-0.11.txt
+	uv pip compile --quiet --universal --no-header --no-annotate pyproject.toml --group loaders --python-version 3.11 --output-file locks/loaders.txt

@@ -1,6 +1,7 @@
 """Settings for the tests and for the examples in docstrings."""
 
 import os
+import signal
 
 import equinox as eqx
 import hypothesis
@@ -31,8 +32,20 @@ def _docstring_names(doctest_namespace):
     doctest_namespace.update(eqx=eqx, fn=fn, jax=jax, jnp=jnp, optax=optax)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _hears_ctrl_c():
+    """A shell starts a background job with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_code():
     """Each compiled program maps memory, and a process may hold only so many maps."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(params=["file", "folder"])
+def path(request, tmp_path):
+    """For a checkpoint. `save` writes Orbax into a folder that is there."""
+    return tmp_path / "a checkpoint é" if request.param == "file" else tmp_path

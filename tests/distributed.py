@@ -1,6 +1,7 @@
 """A training run for many devices. As a program, it is one of two processes that share it."""
 
 import functools
+import signal
 import sys
 
 import jax
@@ -36,7 +37,8 @@ def on_one_device(steps):
     return trainer(network(jax.random.key(0))).fit(batch, steps, progress=False)
 
 
-def main(address, path, rank):
+def main(address, path, signal_name, rank):
+    number = signal.Signals[signal_name]
     jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
     mesh = jax.make_mesh((4,), ("devices",))
     start = trainer(jax.jit(lambda: fn.shard(network(jax.random.key(0)), mesh))())
@@ -45,6 +47,17 @@ def main(address, path, rank):
     end = start.fit(batch, 5, checkpoint=path, progress=False)
     assert len(end.history["loss"]) == 3 and end.evaluate([batch(0)])["loss"] > 0
     end.with_model({**end.model, "heads": end.model["heads"].remove("l")}).step(*batch(5))
+
+    def signalling(step):
+        if step == 7 and rank == "1":
+            signal.raise_signal(number)
+        return batch(step)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        start.fit(signalling, 10**6, checkpoint=f"{path}-stopped", progress=False)
+    except (SystemExit, KeyboardInterrupt) as stop:
+        print(stop.trainer.steps, type(stop).__name__)
 
 
 if __name__ == "__main__":

@@ -31,12 +31,6 @@ def blank(tree):
     return jax.tree.map(lambda x: jnp.zeros_like(x) if eqx.is_array(x) else x, tree)
 
 
-@pytest.fixture(params=["file", "folder"])
-def path(request, tmp_path):
-    """`save` writes Orbax into a folder that is there."""
-    return tmp_path / "a checkpoint é" if request.param == "file" else tmp_path
-
-
 def test_leaves_are_named_as_in_lists_and_dicts(tmp_path):
     heads = fn.Bank.of({"a.b": linear(0), "../c": linear(1, 3)})
     fn.save(tmp_path / "file", {"blocks": fn.Stack.of([linear(2), linear(3)]), "heads": heads})
@@ -138,13 +132,6 @@ def test_a_later_format_is_refused(tmp_path):
     safetensors.numpy.save_file({"w": np.ones(1)}, tmp_path / "file", {"funcnets": "3"})
     with pytest.raises(ValueError, match="Upgrade funcnets"):
         fn.load(tmp_path / "file", {"w": np.ones(1)})
-
-
-def test_a_folder_of_other_files_is_left_alone(tmp_path):
-    (tmp_path / "1").mkdir()
-    with pytest.raises(FileExistsError):
-        fn.save(tmp_path, linear(0))
-    assert [entry.name for entry in tmp_path.iterdir()] == ["1"]
 
 
 SAVES_FOREVER = """

@@ -162,17 +162,24 @@ def test_a_trainer_on_arrays_with_explicit_sharding():
 
 @pytest.mark.slow
 @pytest.mark.skipif(SIMULATED, reason="runs in the first process")
-def test_two_processes_equal_one_device(tmp_path):
+@pytest.mark.parametrize("signal", ["SIGTERM", "SIGINT"])
+def test_two_processes_equal_one_device_and_save_when_one_is_stopped(signal, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    command = [sys.executable, "-m", "tests.distributed", address, tmp_path / "run"]
-    workers = [subprocess.Popen([*command, rank], env=env) for rank in "01"]
+    command = [sys.executable, "-m", "tests.distributed", address, tmp_path / "run", signal]
+    options = {"env": env, "stdout": subprocess.PIPE, "text": True}
+    workers = [subprocess.Popen([*command, rank], **options) for rank in "01"]
     try:
-        assert [worker.wait(timeout=240) for worker in workers] == [0, 0]
+        stops = [worker.communicate(timeout=240)[0].split()[-2:] for worker in workers]
+        assert [worker.returncode for worker in workers] == [0, 0]
     finally:
         for worker in workers:
             worker.kill()
-    expected = distributed.on_one_device(5)
-    loaded = fn.load(tmp_path / "run", distributed.trainer(distributed.network(KEY)))
+    like, expected = distributed.trainer(distributed.network(KEY)), distributed.on_one_device(5)
+    loaded = fn.load(tmp_path / "run", like)
     assert_close((loaded.model, loaded.opt_state), (expected.model, expected.opt_state))
+    stopped = fn.load(tmp_path / "run-stopped", like)
+    second = "SystemExit" if signal == "SIGTERM" else "KeyboardInterrupt"
+    assert stops == [[str(stopped.steps), "SystemExit"], [str(stopped.steps), second]]
+    assert stopped.steps >= 7

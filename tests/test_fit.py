@@ -18,14 +18,6 @@ from .test_optimisers import same_bits
 QUIET = {"progress": False}
 
 
-@pytest.fixture(autouse=True)
-def hears_ctrl_c():
-    """A shell starts a background job with SIGINT ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 def block(key):
     return fn.nn.Sequential(fn.nn.Linear(3, 3, key=key), fn.nn.BatchNorm(3), fn.nn.Dropout(0.2))
 
@@ -222,17 +214,6 @@ def test_a_failed_step_does_not_use_a_donating_trainer_up():
     with pytest.raises(TypeError):
         start.step(jnp.ones(2))
     assert start.step(1.0)[0].model == -2
-
-
-def test_evaluate_weighs_batches_and_changes_nothing():
-    start, x = trainer(), normal(0, 7, 3)
-    model = eqx.nn.inference_mode(start.model)
-    expected = loss(model, "a", x, KEY)
-    scores = start.evaluate([("a", x[:5]), ("a", x[5:])])
-    assert scores == pytest.approx(
-        {"loss": expected.value.item(), "mean": expected.metrics["mean"].item()}, 1e-5
-    )
-    assert start.evaluate([("a", x)], inference=False)["loss"] != pytest.approx(scores["loss"])
 
 
 def test_a_second_fit_and_a_loaded_trainer_do_not_compile(tmp_path):

@@ -45,7 +45,7 @@ def port(
         ignore,
     )
     plan.check("port")
-    tree = restore(filler := Filler(Contents(Ported(plan, once=True), {}, False)), like)
+    tree = restore(filler := Filler(Contents(Ported(plan, once=True), {})), like)
     if filler.unfilled:
         raise ValueError(
             f"{filler.unfilled[0]} is not ported, and `like` has only its shape. Build `like` with "

@@ -12,17 +12,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 
-from ..train import damaged, import_orbax
+from ..train import (
+    damaged,
+    holds_tensors,
+    import_orbax,
+    local_path,
+    of_another_kind,
+    read_safetensors,
+    start_of,
+)
+from ._source import flat_parts
 
 MAX_NESTING = 100
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3  # Flax's msgpack extension types
-_STEP = re.compile(r"(\w*_|)(\d+(?:\.\d+)?)")
+_STEP = re.compile(r"(.*?)([0-9]+(?:\.[0-9]+)?)", re.DOTALL)
+_MSGPACK_DICT = re.compile(rb"[\x81-\x8f\xde\xdf]")
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A msgpack file, a safetensors file or an Orbax folder, as nested dicts of NumPy arrays.
+    """A msgpack or safetensors file, or an Orbax or Hugging Face folder, as nested dicts of arrays.
 
     Keys are strings, and the boxes around NNX and partitioned variables are gone. From a folder of
     numbered steps, it reads the last.
@@ -34,48 +43,56 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     ...     fn.flax.read_checkpoint(path)
     {'params': {'0': array([1.], dtype=float32)}}
     """
-    path = pathlib.Path(path).expanduser().resolve()
-    read = _reader(path)
-    with damaged(path):
-        tree = _plain(read(), 0)
-        if not isinstance(tree, dict) or not any(
-            isinstance(x, np.ndarray) for x in jax.tree.leaves(tree)
-        ):
-            raise ValueError("it holds no named arrays")
+    path = local_path(path, "read_checkpoint(path)")
+    tree = _plain(_read(path), path, 0)
+    has_array = any(isinstance(x, np.ndarray) for x in jax.tree.leaves(tree))
+    if not isinstance(tree, dict) or not has_array:
+        raise ValueError(f"{path} holds no named arrays. Give the path of a model's checkpoint.")
     return tree
 
 
-def _reader(path: pathlib.Path) -> Any:
+def _read(path: pathlib.Path) -> Any:
+    if _is_orbax(path):
+        return _orbax(path)
+    if holds_tensors(path):
+        return _safetensors(path)
     if not path.is_dir():
-        with path.open("rb") as file:
-            start = file.read(9)
-        if start[4:] == b"\0\0\0\0{":
-            return lambda: _safetensors(path)
-        import msgpack
-
-        return lambda: _msgpack(msgpack, path)
-    if (path / "_METADATA").exists():
-        orbax = import_orbax()
-        return lambda: _orbax(orbax, path)
+        if start_of(path) and not _MSGPACK_DICT.match(start_of(path)):
+            raise of_another_kind(path, "a msgpack or safetensors file")
+        return _msgpack(path)
     entries = sorted(entry for entry in path.iterdir() if not entry.is_symlink() or entry.is_file())
-    if steps := [(m[1], float(m[2]), e) for e in entries if (m := _STEP.fullmatch(e.name))]:
+    numbered = ((_STEP.fullmatch(entry.name), entry) for entry in entries)
+    if steps := [(m[1], float(m[2]), entry) for m, entry in numbered if m and _is_step(entry)]:
         if len(series := sorted({prefix for prefix, *_ in steps})) > 1:
             raise ValueError(
                 f"The folder {path} holds several series, {series}. Give one checkpoint's path."
             )
-        return _reader(max(steps)[2])
-    items = {entry.name: _reader(entry) for entry in entries if (entry / "_METADATA").exists()}
+        return _read(max(steps)[2])
+    items = {entry.name: _orbax(entry) for entry in entries if _is_orbax(entry)}
     if not items:
         raise FileNotFoundError(
-            f"The folder {path} holds no Orbax checkpoint and no numbered steps. Give the path of "
-            "the file itself."
+            f"The folder {path} holds no Orbax checkpoint, no numbered steps and no safetensors "
+            "file. Give the path of the file itself."
         )
-    if len(items) == 1:
-        return items.popitem()[1]
-    return lambda: {name: read() for name, read in items.items()}
+    return items.popitem()[1] if len(items) == 1 else items
 
 
-def _msgpack(msgpack: Any, path: pathlib.Path) -> Any:
+def _is_orbax(path: pathlib.Path) -> bool:
+    return path.is_dir() and (path / "_METADATA").exists()
+
+
+def _is_step(entry: pathlib.Path) -> bool:
+    """Logs have numbers in their names too, as do saves that did not finish."""
+    if ".orbax-checkpoint-tmp" in entry.name:
+        return False
+    if entry.is_dir():
+        return any(map(_is_orbax, (entry, *entry.iterdir()))) or holds_tensors(entry)
+    return holds_tensors(entry) or bool(_MSGPACK_DICT.match(start_of(entry)))
+
+
+def _msgpack(path: pathlib.Path) -> Any:
+    import msgpack
+
     def extension(code: int, data: bytes) -> Any:
         if code == _COMPLEX:
             return complex(*msgpack.unpackb(data))
@@ -90,40 +107,52 @@ def _msgpack(msgpack: Any, path: pathlib.Path) -> Any:
         return np.frombuffer(data, dtype, offset=start).reshape(shape)
 
     # Lengths that the file declares are held to its own size.
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    with (
+        damaged(path),
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
         return msgpack.unpackb(data, ext_hook=extension, strict_map_key=False)
 
 
 def _safetensors(path: pathlib.Path) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    with safetensors.safe_open(path, "numpy") as file:
-        names = file.keys()
-        separator = "/" if any("/" in name for name in names) else "."
-        for name in names:
-            *outer, last = name.split(separator, MAX_NESTING + 1)
-            node = functools.reduce(lambda node, part: node.setdefault(part, {}), outer, tree)
-            node[last] = file.get_tensor(name)
+    with read_safetensors(path) as checkpoint:
+        tensors, tree = checkpoint.contents([]).tensors, {}
+        for name, (*outer, last) in flat_parts(checkpoint.names).items():
+            node = functools.reduce(_inner, outer[: MAX_NESTING + 1], tree)
+            node, last = (node[last], "") if last in node else (node, last)
+            node[last] = tensors[name].array
     return tree
 
 
-def _orbax(orbax: Any, path: pathlib.Path) -> Any:
+def _inner(node: dict[str, Any], key: str) -> dict[str, Any]:
+    """Beside `a.b`, the tensor `a` goes under the empty key."""
+    if not isinstance(node.setdefault(key, {}), dict):
+        node[key] = {"": node[key]}
+    return node[key]
+
+
+def _orbax(path: pathlib.Path) -> Any:
+    orbax = import_orbax()
     checkpointer = orbax.PyTreeCheckpointer()
-    shapes = checkpointer.metadata(path).item_metadata.tree
     as_numpy = lambda x: orbax.RestoreArgs(np.ndarray if hasattr(x, "shape") else None)
-    return checkpointer.restore(path, restore_args=jax.tree.map(as_numpy, shapes))
+    with damaged(path):
+        shapes = checkpointer.metadata(path).item_metadata.tree
+        return checkpointer.restore(path, restore_args=jax.tree.map(as_numpy, shapes))
 
 
-def _plain(node: Any, depth: int) -> Any:
+def _plain(node: Any, path: pathlib.Path, depth: int) -> Any:
     if depth > MAX_NESTING:
-        raise ValueError(f"it is nested more than {MAX_NESTING} deep")
+        raise ValueError(f"{path} is nested more than {MAX_NESTING} deep, which is the limit.")
     if isinstance(node, (list, tuple)):
         node = dict(enumerate(node))
     if not isinstance(node, Mapping):
         return node
     if "__msgpack_chunked_array__" in node:
         in_order = lambda parts: [parts.pop(str(i)) for i in range(len(parts))]
-        return np.concatenate(in_order(node["chunks"])).reshape(in_order(node["shape"]))
-    tree = {str(key): _plain(x, depth + 1) for key, x in node.items()}
+        with damaged(path):
+            return np.concatenate(in_order(node["chunks"])).reshape(in_order(node["shape"]))
+    tree = {str(key): _plain(x, path, depth + 1) for key, x in node.items()}
     return (
         tree["value"]
         if tree.keys() == {"value"} and isinstance(tree["value"], np.ndarray)

@@ -1,6 +1,6 @@
 """The arrays on Flax's side, whatever holds them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..train import is_array
+from ..tree import copy_tensor, is_tensor
 from ._definition import is_linen, is_nnx
 from ._wrap import Wrapped
 
@@ -30,14 +31,24 @@ def is_passing(parts: Parts) -> bool:
     return is_stream or not set(parts[-1:]).isdisjoint(_PASSING_LEAVES)
 
 
+def flat_parts(names: Collection[Any]) -> dict[Any, Parts]:
+    """The paths that a flat dict's keys stand for."""
+    separator = "/" if any("/" in name for name in names) else "."
+    split = lambda name: name.split(separator) if isinstance(name, str) else map(str, name)
+    return {name: tuple(split(name)) for name in names}
+
+
 class Source:
     """`arrays` has every array by its full path. The indexes give paths by `spelling`."""
 
     def __init__(self, source: Any):
         self.arrays: dict[Parts, Any] = {}
-        for path, x in jax.tree.leaves_with_path(_all_opened(source)):
-            if is_array(x) or (type(x) is int and _parts(path)[-1:] == ("step",)):
-                self.arrays[_parts(path)] = x if is_array(x) else np.asarray(x)
+        parts = _parts_in(opened := _all_opened(source))
+        for path, x in jax.tree.leaves_with_path(opened):
+            if is_array(x) or is_tensor(x):
+                self.arrays[parts(path)] = x if is_array(x) else copy_tensor(x)
+            elif type(x) is int and parts(path)[-1:] == ("step",):
+                self.arrays[parts(path)] = np.asarray(x)
         if not self.arrays:
             raise TypeError(
                 "Expected Flax variables, an NNX module, a train state or a checkpoint's path, "
@@ -98,7 +109,8 @@ def _model_root(paths: list[Parts], train_state: Parts | None) -> tuple[Parts, b
 
 def replaced(like: Any, new: Mapping[Parts, Any]) -> PyTree:
     """`like` with new arrays, by their paths in its Source."""
-    tree = jax.tree.map_with_path(lambda path, x: new.get(_parts(path), x), _all_opened(like))
+    parts = _parts_in(opened := _all_opened(like))
+    tree = jax.tree.map_with_path(lambda path, x: new.get(parts(path), x), opened)
     return jax.tree.map(_closed, like, tree, is_leaf=_is_module)
 
 
@@ -108,6 +120,15 @@ def _all_opened(tree: PyTree) -> PyTree:
 
 def _is_module(x: Any) -> bool:
     return isinstance(x, Wrapped) or is_linen(x) or is_nnx(x)
+
+
+def _parts_in(tree: PyTree) -> Callable[[Any], Parts]:
+    """A flat dict, as safetensors and PyTorch give, is read as its file would be."""
+    items = tree.items() if isinstance(tree, dict) else [(None, None)]
+    if not all(isinstance(key, (str, tuple)) and (is_array(x) or is_tensor(x)) for key, x in items):
+        return _parts
+    split = flat_parts(tree)
+    return lambda path: split[path[0].key]
 
 
 def _parts(path: Any) -> Parts:

@@ -33,6 +33,7 @@ from ._program import (
     size_in_bytes,
     trace,
 )
+from ._purity import uses_name
 from ._remat import ARITHMETIC
 from ._repeat import repeat
 from ._rows import concatenate, first_layer, select
@@ -97,6 +98,7 @@ __all__ = [
     "thread_layer",
     "trace",
     "update_layer",
+    "uses_name",
     "vmaps_exactly",
     "while_loop",
     "zeros",

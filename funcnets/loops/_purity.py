@@ -57,6 +57,11 @@ class Surroundings:
         return not same or _contents(now) != self._contents
 
 
+def uses_name(f: Any, name: str) -> bool:
+    """Whether any code of the user's that `f` can reach has this name in it."""
+    return any(name in code.co_names for x in _reached(f) for code in _codes(x))
+
+
 def _contents(objects: list[Any]) -> bytes:
     """Of what changes in place: generators, the global ones too, and small NumPy arrays."""
     is_small = lambda x: isinstance(x, np.ndarray) and x.size <= _MOST_NUMBERS

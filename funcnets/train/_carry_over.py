@@ -8,11 +8,12 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..containers import Bank
+from ._filler import Filler
 from ._freeze import Parts
 from ._levels import Path, survey
 from ._names import Name, Saved, in_moments, named_arrays, parts_of, starts_of
 from ._restore import restore, stored_leaves, wanted_leaves
-from ._tensors import Contents, Filler, Tensor, contents_for
+from ._tensors import Contents, Tensor, contents_for
 
 
 class _Array(NamedTuple):
@@ -37,14 +38,14 @@ def carry_over(old: Saved, fresh: Saved) -> Any:
     model = stored_leaves(after.model, ("model",))
     stored = [x for x in stored_leaves(old) if parts_of(x.names[0])[0] != "model"] + model
     as_stored = model if renewed or repadded else wanted_leaves(fresh)
-    by_name, whole, *_ = contents_for(stored, as_stored, True)
+    by_name, whole, _ = contents_for(stored, as_stored)
     tensors = dict(by_name)
     for name, rest in in_moments(by_name, before):
         if not renewed.isdisjoint(starts_of(rest)):
             del tensors[name]
         elif rest in repadded and tensors[name].array.shape == was[rest].stored:
             tensors[name] = Tensor(_resized(tensors[name].array, now[rest].stored))
-    state = restore(Filler(Contents(tensors, whole, True)), fresh)._state()
+    state = restore(Filler(Contents(tensors, whole)), fresh)._state()
     return fresh._with_state(state._replace(model=after.model))
 
 
@@ -52,7 +53,7 @@ def _arrays(model: PyTree) -> dict[Name, _Array]:
     parts = Parts.of(model)
     levels, unfrozen, sizes = survey(parts.plain)[0], parts.unfrozen(), dict(_sizes(parts.plain))
     arrays = {}
-    for path, (names, lengths, leaf, _, entries) in named_arrays(parts.plain).items():
+    for path, (names, lengths, leaf, _, entries, _) in named_arrays(parts.plain).items():
         stored = leaf.shape[len(lengths) :]
         own = np.broadcast_to(np.array(stored, int), (*lengths, len(stored)))
         for axis, level in enumerate(levels[path]):

@@ -1,16 +1,28 @@
 """`save` and `load`."""
 
+import contextlib
 import os
 import pathlib
-from typing import Any, TypeVar
+import sys
+from typing import TypeVar, cast
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import PyTree
+from tqdm.auto import tqdm
 
-from . import _orbax, _safetensors
+from . import _orbax, _partial, _safetensors
+from ._files import Checkpoint, local_path, make_folder
+from ._filler import Filler, listed
+from ._mesh import named_sharding, within
 from ._names import Saved
-from ._restore import restore, stored_leaves, wanted_leaves
-from ._tensors import Filler, listed
+from ._restore import restore, wanted_leaves
+from ._savable import savable_leaves
+from ._settings import differing_settings, with_settings_of
+from ._state import Past
+from ._tensors import Stored, by_name
 
 Tree = TypeVar("Tree")
 
@@ -18,7 +30,9 @@ Tree = TypeVar("Tree")
 def save(path: str | os.PathLike[str], tree: PyTree) -> None:
     """Writes a model, a Trainer or any other pytree to a safetensors file, all or nothing.
 
-    With several processes, all of them call this, and `path` becomes an Orbax folder.
+    A leaf that `load` could not give back is refused. Only a checkpoint of funcnets is replaced,
+    and not by one with new NaNs. With several processes, all of them call this, and `path` becomes
+    an Orbax folder.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -26,16 +40,15 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
     ...     fn.load(f"{folder}/model.safetensors", [jnp.zeros(2), jnp.zeros(2)])[0].tolist()
     [1.0, 1.0]
     """
-    path = _path(path, "fn.save(path, tree)")
-    stored = stored_leaves(tree)
-    if not stored:
-        raise ValueError(
-            f"There is nothing to save in this {type(tree).__name__}: it has no array."
-        )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    writer = _orbax if jax.process_count() > 1 else _format(path)
-    writer.write(path, stored, isinstance(tree, Saved))
-    _note_file(tree, path)
+    path = local_path(path, "fn.save(path, tree)").resolve()
+    stored = savable_leaves(tree)
+    if is_taken(path):
+        _check_replaceable(path, stored)
+    make_folder(path.parent)
+    writer = _orbax if jax.process_count() > 1 or path.is_dir() else _safetensors
+    stamp = writer.write(path, stored, isinstance(tree, Saved))
+    if isinstance(tree, Saved):
+        tree._note(tree._past._replace(stamps={**tree._past.stamps, path: stamp}))
 
 
 def load(path: str | os.PathLike[str], like: Tree, *, partial: bool = False) -> Tree:
@@ -43,7 +56,8 @@ def load(path: str | os.PathLike[str], like: Tree, *, partial: bool = False) -> 
 
     A stack matches a list, a bank a dict, and a model the model in a Trainer's checkpoint. `like`
     may come from `eqx.filter_eval_shape`. With `partial`, what the file lacks stays as in `like`,
-    and what `like` lacks is passed over.
+    what `like` lacks is passed over, and a line on stderr names both. `path` may also be another
+    program's safetensors file, or a Hugging Face folder.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -55,56 +69,87 @@ def load(path: str | os.PathLike[str], like: Tree, *, partial: bool = False) -> 
     fix = "Build `like` as what was saved, or to load what they share, pass `partial=True`."
     if partial:
         fix = "Even with `partial`, some name must match, and with it the shape and the dtype."
-    return _load(_path(path, "fn.load(path, like)"), like, partial, f"`like`. {fix}")
+    path = local_path(path, "fn.load(path, like)")
+    with opened(path) as checkpoint:
+        return filled(path, checkpoint, like, partial, f"`like`. {fix}")
 
 
-def _load(path: pathlib.Path, like: Tree, partial: bool, misfit: str) -> Tree:
-    in_trainer = lambda is_trainer: ("model",) if is_trainer and not isinstance(like, Saved) else ()
-    wanted = lambda is_trainer: wanted_leaves(like, in_trainer(is_trainer))
-    with _format(path).read(path, wanted) as contents:
-        filler = Filler(contents)
-        tree = restore(filler, like, root := in_trainer(contents.is_trainer))
-        if filler.other_settings and not partial:
-            raise ValueError(f"{path} does not fit this trainer. {filler.other_settings[0]}")
-        if problems := filler.problems(root, partial):
-            raise ValueError(f"{path} does not fit {misfit}{listed(problems)}")
-    _note_file(tree, path)
+def is_taken(path: pathlib.Path) -> bool:
+    """Whether saving there replaces anything. An empty file only reserves a name."""
+    if path.is_dir():
+        return bool(_orbax.saves(path))
+    return path.exists() and not (path.is_file() and path.stat().st_size == 0)
+
+
+def opened(path: pathlib.Path) -> contextlib.AbstractContextManager[Checkpoint]:
+    return (_orbax if path.is_dir() and _orbax.saves(path) else _safetensors).read(path)
+
+
+def filled(
+    path: pathlib.Path, checkpoint: Checkpoint, like: Tree, partial: bool, misfit: str
+) -> Tree:
+    root = ("model",) if checkpoint.is_trainer and not isinstance(like, Saved) else ()
+    filler = Filler(_partial.contents(checkpoint, wanted_leaves(like, root), partial))
+    tree = restore(filler, like, root)
+    if filler.other_settings and not partial:
+        raise ValueError(f"{path} does not fit this trainer. {filler.other_settings[0]}")
+    if problems := filler.problems(root, partial):
+        raise ValueError(f"{path} does not fit {misfit}{listed(problems)}")
+    if partial and (renamed := _partial.renamed(filler, root)):
+        raise ValueError(
+            f"{path} does not fit `like`: it seems to have some leaves under other names, which "
+            "would be left out. To pair them, use `fn.flax.port(like, path, rules)`."
+            f"{listed(renamed)}"
+        )
+    settings = differing_settings(tree, like)
+    if settings and not partial:
+        raise ValueError(
+            f"{path} holds a run with other settings than this trainer's. Build the trainer with "
+            "the run's, or for a new run, use a new path. To go on with the trainer's settings, "
+            f"call `fn.load(path, trainer, partial=True)`.{listed(list(settings.values()))}"
+        )
+    if settings:
+        tree = with_settings_of(like, tree)
+    if partial and jax.process_index() == 0:
+        for line in _partial.report(path, [*filler.missing, *settings], filler.unused(root)):
+            tqdm.write(line, sys.stderr)
+    for trainer in jax.tree.leaves(tree, lambda x: isinstance(x, Saved)):
+        if isinstance(trainer, Saved):
+            trainer._note(Past({path.resolve(): checkpoint.stamp}), shared=True)
     return tree
 
 
-def resume(path: str | os.PathLike[str], trainer: Any) -> Any:
-    """The trainer at `path` if that is ahead, or else this one, once it is sure to be savable."""
-    path = _path(path, "checkpoint=")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(path.parent, os.W_OK):
-        raise PermissionError(f"No checkpoint can be written to {path.parent}.")
-    if not path.exists() or (path.is_dir() and _orbax.is_unused(path)):
-        return trainer
-    with _format(path).read(path, lambda _: []) as contents:
-        if not contents.is_trainer or "steps" not in contents.tensors:
-            raise ValueError(f"{path} is not a trainer's checkpoint. Use another path, to keep it.")
-        steps = int(contents.tensors["steps"].array)
-    if steps > trainer.steps:
-        fix = "Resume with the model, optimiser and key that it was saved with, or use a new path."
-        return _load(path, trainer, False, f"this trainer. {fix}")
-    if steps and path not in trainer._files():
-        raise FileExistsError(
-            f"{path} holds step {steps} of a run that this trainer, at step {trainer.steps}, was "
-            "not saved as or loaded from. Use another path, or delete that one."
-        )
-    return trainer
+def _check_replaceable(path: pathlib.Path, stored: list[Stored]) -> None:
+    foreign = FileExistsError(
+        f"{path} is there, and is not a whole checkpoint that this funcnets can read as its own. "
+        "Use another path, or delete that file first."
+    )
+    with contextlib.ExitStack() as stack:
+        try:
+            checkpoint = (
+                stack.enter_context(opened(path)) if path.is_file() or path.is_dir() else None
+            )
+        except ValueError as error:
+            raise foreign from error
+        if not checkpoint or checkpoint.version is None:
+            raise foreign
+        # Some leaves hold NaN on purpose, and then did so before.
+        suspects = [leaf for leaf in stored if _has_nan(leaf.tensor.array)]
+        by_layer = [Stored([name], 0, x) for leaf in suspects for name, x in by_name(leaf)]
+        before = checkpoint.contents(by_layer) if suspects else None
+        for (name,), _, (array, _) in by_layer:
+            old = before and (before.whole.get((name,)) or before.tensors.get(name))
+            if _has_nan(array) and not (old and _has_nan(old.array)):
+                raise FloatingPointError(
+                    f"`{name}` holds NaN, but does not in {path}, which is therefore left as it "
+                    "is. To keep these values too, save them to another path."
+                )
 
 
-def _note_file(tree: PyTree, path: pathlib.Path) -> None:
-    if isinstance(tree, Saved):
-        tree._files().add(path)
-
-
-def _format(path: pathlib.Path) -> Any:
-    return _orbax if path.is_dir() else _safetensors
-
-
-def _path(path: Any, call: str) -> pathlib.Path:
-    if not isinstance(path, (str, os.PathLike)):
-        raise TypeError(f"`{call}` takes a path, but got a {type(path).__name__}.")
-    return pathlib.Path(path).expanduser().resolve()
+def _has_nan(x: jax.Array | np.ndarray) -> bool:
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        return False
+    if sharding := named_sharding(x):  # so that all processes get one answer
+        with within(cast(Mesh, sharding.mesh)):
+            return bool(jnp.isnan(x).any())
+    return bool(np.isnan(x).any())

@@ -12,16 +12,20 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from ..containers import banks_in
-from ..loops import compile_once, is_transformed, trace
-from ..tree import Skeleton, outline, split
+from ..loops import compile_once, is_transformed, trace, uses_name
+from ..tree import Skeleton, fingerprint, outline, split
 from . import _explain, _mesh, _objective, _step
 from ._arrays import Access, Arrays
 from ._batch import Batch, Batches
 from ._layout import Traced, lay_out
-from ._state import State
+from ._state import Past, State
+from ._text import use_stand_ins, with_fewest_texts
 
-# "fit" also tells whether a step is finite. The last two change nothing.
-Mode = Literal["step", "fit", "inference", "training"]
+_NO_TEXT: frozenset[int] = frozenset()
+
+# "fit" also tells whether a step is finite. So does "retry", for which the loss need not be, if the
+# optimiser skips such steps. The last two change nothing.
+Mode = Literal["step", "fit", "retry", "inference", "training"]
 
 
 class Compiled(NamedTuple):
@@ -37,6 +41,16 @@ class Compiled(NamedTuple):
     types: int  # of the state afterwards
     capacity: int
     data_types: Sequence[Any]
+    data_read: tuple[int, ...]  # which of a batch's data the loss reads
+    text_read: frozenset[int]
+
+    def text_of(self, batch: Batch) -> Hashable:
+        """Equal for the batches of one kind that this serves."""
+        return _text_of(batch, self.text_read)
+
+
+def _text_of(batch: Batch, read: frozenset[int]) -> Hashable:
+    return fingerprint(tuple((i, batch.texts[i]) for i in sorted(read))) if read else None
 
 
 class Setup:
@@ -54,7 +68,8 @@ class Setup:
         self.method, self.mesh, self.donate, self.explain = method, mesh, donate, explain
         self.shardings = [_mesh.sharding_on(mesh, x) for x in arrays] if mesh else None
         self.batches = Batches(banks_in(state.model))
-        self.files: set[Any] = set()
+        self.past = Past()  # as far as all these trainers share it
+        self._text_read: dict[Hashable, frozenset[int]] = {}
         self._compiled: dict[Hashable, Compiled] = {}
         self._types: dict[Hashable, int] = {}
 
@@ -64,40 +79,52 @@ class Setup:
 
     def read(self, arguments: tuple[Any, ...]) -> Batch:
         batch = self.batches.read(arguments)
-        # A loader may fill the same array again while the step reads it.
-        data = [x.copy() if isinstance(x, np.ndarray) else x for x in batch.data]
         if self.mesh is None:
-            return Batch(data, batch.parts, batch.kind)
-        return batch.with_data([_mesh.place_batch(x, self.mesh) for x in data])
+            return batch
+        return batch.with_data([_mesh.place_batch(x, self.mesh) for x in batch.data])
 
     def compiled(self, mode: Mode, state: Arrays, types: int, batch: Batch) -> Compiled:
         lasting = not is_transformed()
         signature = mode, types, batch.kind, lasting and _context()
-        if lasting and (found := self._compiled.get(signature)):
+        read = self._text_read.get(signature, _NO_TEXT) if batch.texts else _NO_TEXT
+        if lasting and (found := self._compiled.get((signature, _text_of(batch, read)))):
             return found
         arrays = state.peek()
-        with _mesh.within(self.mesh):
-            program, held, found = trace(
-                functools.partial(self._flat, mode, batch), arrays, batch.data
-            )
-        found = self._compile(
-            mode, Traced(program, held, len(arrays), *found), arrays, batch, lasting
-        )
+        traced, read = self._trace(mode, arrays, batch, read if lasting else None)
+        found = self._compile(mode, traced, arrays, batch, lasting, read)
         if lasting:
-            self._compiled[signature] = found
+            self._text_read[signature] = read
+            self._compiled[signature, found.text_of(batch)] = found
         return found
 
-    def _flat(
-        self, mode: Mode, batch: Batch, arrays: list[Array], data: Any
-    ) -> tuple[list[Array], Any]:
+    def _trace(
+        self, mode: Mode, arrays: list[Array], batch: Batch, read: frozenset[int] | None
+    ) -> tuple[Traced, frozenset[int]]:
+        """The step, and which text it reads. It is known to read `read`, or if None, all."""
+
+        def with_texts(texts: Sequence[Any]) -> Traced:
+            flat = lambda arrays, data: self._flat(mode, arrays, batch.fill(data, texts))
+            with _mesh.within(self.mesh):
+                program, held, found = trace(flat, arrays, batch.data)
+            return Traced(program, held, len(arrays), *found)
+
+        every = frozenset(range(len(batch.texts)))
+        traced, read = with_fewest_texts(with_texts, batch.texts, every if read is None else read)
+        if read != every and uses_name((self.method.loss, self.state.fill(arrays)), "type"):
+            real = with_texts(batch.texts)
+            if real.identity() != traced.identity():
+                return real, every
+        return traced, read
+
+    def _flat(self, mode: Mode, arrays: list[Array], batch: Any) -> tuple[list[Array], Any]:
         state, guard = self.state.fill(arrays), None
-        if mode in ("step", "fit"):
-            state, metrics, guard = _step.update(
-                self.method, state, batch.fill(data), mode == "fit"
-            )
+        if mode in ("inference", "training"):
+            metrics = _objective.evaluate(self.method, state, batch, mode == "inference")
         else:
-            metrics = _objective.evaluate(self.method, state, batch.fill(data), mode == "inference")
+            guarded, excused = mode != "step", mode == "retry"
+            state, metrics, guard = _step.update(self.method, state, batch, guarded, excused)
         new, (outs, skeleton) = split(state)[0], split(metrics)
+        use_stand_ins(skeleton.leaves)
         changed = [i for i, x in enumerate(new) if x is not arrays[i]]
         if self.mesh and self.shardings:
             new = list(map(_mesh.put, new, self.shardings))
@@ -106,17 +133,24 @@ class Setup:
         return [*(new[i] for i in changed), *outs], (changed, skeleton, bool(guard and guard.holds))
 
     def _compile(
-        self, mode: Mode, traced: Traced, arrays: list[Array], batch: Batch, lasting: bool
+        self,
+        mode: Mode,
+        traced: Traced,
+        arrays: list[Array],
+        batch: Batch,
+        lasting: bool,
+        text_read: frozenset[int],
     ) -> Compiled:
         args = traced.held, arrays, batch.data
         layout = lay_out(traced, arrays, batch.data, mode, self.donate, lasting)
         run = layout.run
-        if mode == "fit":
+        if mode in ("fit", "retry"):
             run = functools.partial(_run_many, run, layout.capacity)
         options = _JIT_OPTIONS[layout.access.writes]
         call = compile_once(run, [layout.program], (mode, *layout[1:]), args, **options)
         if self.explain:
-            shown = {"model": self.state.fill(arrays).model, "batch": batch.fill(batch.data)}
+            texts = [x if i in text_read else "text" for i, x in enumerate(batch.texts)]
+            shown = {"model": self.state.fill(arrays).model, "batch": batch.fill(batch.data, texts)}
             _explain.report(call, mode, outline(shown))
         if self.mesh:
             call = functools.partial(_call_within, self.mesh, call, traced.held)
@@ -124,8 +158,16 @@ class Setup:
             held = [jax.device_put(x) if isinstance(x, np.ndarray) else x for x in traced.held]
             call = functools.partial(call, held)
         types = self.number(traced.types_after)
+        data_read = tuple(i for name, i in layout.places if name == "data")
         return Compiled(
-            call, layout.access, traced.metrics, types, layout.capacity, traced.data_types
+            call,
+            layout.access,
+            traced.metrics,
+            types,
+            layout.capacity,
+            traced.data_types,
+            data_read,
+            text_read,
         )
 
 

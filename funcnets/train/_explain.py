@@ -18,13 +18,15 @@ _compiled: "weakref.WeakSet[Any]" = weakref.WeakSet()
 def report(call: Any, mode: str, now: dict[str, PyTree]) -> None:
     if call not in _compiled:
         _compiled.add(call)
-        what = {"step": "step", "fit": "fit"}.get(mode, "evaluate")
+        what = {"step": "step", "fit": "fit", "retry": "fit"}.get(mode, "evaluate")
         tqdm.write(f"funcnets: compiling `{what}`: {_cause(mode, now)}", file=sys.stderr)
     _earlier.appendleft((mode, now))
 
 
 def _cause(mode: str, now: dict[str, PyTree]) -> str:
     earlier = [outline for other, outline in _earlier if other == mode]
+    if mode == "retry":
+        return "a loss is not finite, and the optimiser may skip that step."
     if not earlier:
         return "it is the first."
     for part in "model", "batch":

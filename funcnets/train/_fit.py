@@ -1,23 +1,30 @@
-"""`Trainer.fit`."""
+"""`Trainer.fit`.
 
-import contextlib
+Each batch that has been taken from the source is in one place: in the queue, in the call that is
+running, or done with, because its step was taken or failed. What is in the queue when the run
+stops goes back to the source.
+"""
+
+import collections
 import itertools
-import signal
+import operator
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Array
 from tqdm.auto import tqdm
 
 from ..loops import check_count, is_transformed
 from ._batch import Batch, arguments, check_batches
-from ._checkpoint import resume, save
-from ._compiled import Compiled
+from ._compiled import Compiled, Mode
 from ._history import History, scalars
+from ._resume import resume, save_run
+from ._signals import Signals
+from ._source import Source
 
 SECONDS_PER_CALL = 0.1  # so that the progress bar moves, and Ctrl-C is heard
 
@@ -37,92 +44,105 @@ def fit(trainer: Any, batches: Any, steps: int | None, options: Options) -> Any:
         )
     for name in "callback_every", "checkpoint_every":
         check_count(getattr(options, name), name, 1)
+    check_batches(batches, functions=True)
     if steps is not None:
         steps = check_count(steps, "steps")
     elif not isinstance(batches, Iterable) and options.callback is None:
         raise TypeError("Batches that come from a function never end. Pass `steps=`.")
-    first = trainer.steps
+    total = min(
+        operator.length_hint(batches) or sys.maxsize, sys.maxsize if steps is None else steps
+    )
+    first, unread = trainer.steps, trainer._past.unread
     if options.checkpoint is not None:
         trainer = resume(options.checkpoint, trainer)
     skipped = trainer.steps - first
-    source = _batches(batches, first, skipped, steps, options.checkpoint)
-    if skipped and jax.process_index() == 0:
-        tqdm.write(
-            f"funcnets: resuming from step {trainer.steps} of {options.checkpoint}", sys.stderr
-        )
-    known = [
-        n for n in (steps, len(batches) if isinstance(batches, Sized) else None) if n is not None
-    ]
+    source = unread if unread and unread.origin is batches else batches
+    source = source if isinstance(source, Source) else Source(batches, trainer.steps)
+    _skip(source, first, skipped, steps, options.checkpoint)
+
     hidden = {} if options.progress and jax.process_index() == 0 else {"disable": True}
-    with tqdm(total=min(known, default=None), initial=skipped, unit="step", **hidden) as bar:  # pyright: ignore
-        run = _Run(trainer, options, bar)
+    bar = tqdm(total=total if total < sys.maxsize else None, initial=skipped, unit="step", **hidden)  # pyright: ignore
+    with bar, Signals(options.checkpoint is not None) as signals:
+        run = _Run(trainer, source, options, bar, signals)
         try:
-            run.through(source)
+            run.until(None if steps is None else first + steps)
             run.save()
+            signals.deliver()
         except BaseException as error:
-            error.trainer = run.result()  # pyright: ignore[reportAttributeAccessIssue]
-            error.add_note(
-                f"`fit` stopped after {run.steps} steps. The last good trainer is this error's "
-                "`trainer` attribute; at a prompt, `sys.last_value.trainer`."
-            )
-            try:
-                if jax.process_count() == 1:  # the other processes may not have stopped
-                    run.save()
-            except (Exception, KeyboardInterrupt) as failure:
-                error.add_note(f"It could not be saved: {failure!r}")
+            run.stop(error)
             raise
-    return run.result(last=True)
+        return run.result(last=True)
 
 
-def _batches(batches: Any, first: int, skipped: int, steps: int | None, path: Any) -> Iterator[Any]:
-    """The batches that are left, after those that a checkpoint has seen."""
-    check_batches(batches, functions=True)
-    if isinstance(batches, Iterable):
-        source = itertools.islice(batches, steps)
+def _skip(source: Source, first: int, skipped: int, steps: int | None, path: Any) -> None:
+    """Passes over the batches that a checkpoint has seen."""
+    enough = steps is None or skipped <= steps
+    if enough and isinstance(source.origin, Iterable):
         enough = sum(1 for _ in itertools.islice(source, skipped)) == skipped
-    else:
-        source = map(batches, itertools.islice(itertools.count(first), skipped, steps))
-        enough = steps is None or skipped <= steps
     if not enough:
         raise ValueError(
             f"{path} holds step {first + skipped}, which is past the end of this `fit`. Give one "
             "`fit` all the batches of the run, for all epochs, or use another path for a new run."
         )
-    return source
+    if skipped and jax.process_index() == 0:
+        tqdm.write(f"funcnets: resuming from step {first + skipped} of {path}", sys.stderr)
+
+
+class _Call(NamedTuple):
+    """Steps that the device is taking."""
+
+    mode: Mode
+    compiled: Compiled
+    batches: list[Batch]
+    began: float
+    metrics: list[Array]
+    done: Array  # how many of the steps were finite
+    before: Any  # the trainer, unless the call has overwritten it
 
 
 class _Run:
-    """Gathers batches of one kind, and takes their steps in one call while it gathers the next."""
+    """Queues batches of one kind, and takes their steps in one call while it queues the next."""
 
-    def __init__(self, trainer: Any, options: Options, bar: Any):
-        self.options, self.bar, self.setup = options, bar, trainer._setup
+    def __init__(self, trainer: Any, source: Source, options: Options, bar: Any, signals: Signals):
+        self.source, self.options, self.bar, self.signals = source, options, bar, signals
+        self.setup = trainer._setup
         self.trainer = trainer if self.setup.donate else trainer._shared()
         self.steps = self.saved = trainer.steps  # that are known to be done
         self.calls: list[tuple[int, dict[str, np.ndarray]]] = []
-        self.metrics: Any = None
-        self.running: tuple[Compiled, int, float, Any, Any, Any] | None = None
-        self.compiled: Any = None  # for the batches that are waiting
-        self.kind: Any = None
-        self.data: Any = None
-        self.waiting, self.most = 0, 1
+        self.metrics: Callable[[], dict[str, Any]] = dict  # of the last step
+        self.queue: collections.deque[Batch] = collections.deque()
+        self.running: _Call | None = None
+        self.kind: Any = None  # of the last call's batches
+        self.most = 1  # steps in the next call
+        self.singly_until = 0  # a step, to find the one that raised
+        self.all_stop = jax.process_count() == 1  # what stops this process stops them all
 
-    def through(self, source: Iterator[Any]) -> None:
-        options = self.options
-        try:
-            for step, batch in enumerate(source, self.steps + 1):
-                self._add(self.setup.read(arguments(batch)))
-                calls_back = options.callback and step % options.callback_every == 0
-                saves = options.checkpoint is not None and step % options.checkpoint_every == 0
-                if calls_back or saves:
-                    self._finish()
-                if saves:
-                    self.save()
-                if calls_back and options.callback:
-                    answer = options.callback(self.result(), self.metrics())
-                    if getattr(answer, "dtype", type(answer)) == np.dtype(bool) and answer:
-                        return
-        finally:  # the batches before a bad one are good
-            self._finish()
+    def until(self, end: int | None) -> None:
+        options, signals = self.options, self.signals
+        for step in (
+            itertools.count(self.steps + 1) if end is None else range(self.steps + 1, end + 1)
+        ):
+            if (batch := self._next()) is None:
+                break
+            self.queue.append(batch)
+            if len(self.queue) >= self.most or batch.kind != self.kind:
+                self._start_all()
+            calls_back = options.callback and step % options.callback_every == 0
+            saves = options.checkpoint is not None and step % options.checkpoint_every == 0
+            stops = signals.shared and signals.all_stop()
+            if calls_back or saves or stops:
+                self._finish()
+            if stops:
+                self.all_stop = True
+                signals.stop()
+            if saves:
+                self.save()
+            if calls_back and options.callback:
+                answer = signals.during(options.callback, shown := self.result(), self.metrics())
+                shown._check_lent()
+                if getattr(answer, "dtype", type(answer)) == np.dtype(bool) and answer:
+                    break
+        self._finish()
 
     def result(self, last: bool = False) -> Any:
         """The trainer so far, which later steps leave whole."""
@@ -132,101 +152,125 @@ class _Run:
 
     def save(self) -> None:
         if self.options.checkpoint is not None and self.saved != self.steps:
-            save(self.options.checkpoint, self.trainer)
+            save_run(self.options.checkpoint, self.trainer)
             self.saved = self.steps
 
-    def _add(self, batch: Batch) -> None:
-        if self.waiting and batch.kind != self.kind:
-            self._start()
-        if not self.waiting:
-            self.compiled, self.kind = self.trainer._compiled("fit", batch), batch.kind
-            capacity, types = self.compiled.capacity, self.compiled.data_types
-            self.data = (
-                batch.data
-                if capacity == 1
-                else [np.empty((capacity, *t.shape), t.dtype) for t in types]
-            )
-        if self.compiled.capacity > 1:
-            for buffer, x in zip(self.data, batch.data, strict=True):
-                buffer[self.waiting] = x
-        self.waiting += 1
-        if self.waiting >= min(self.most, self.compiled.capacity):
-            self._start()
+    def stop(self, error: BaseException) -> None:
+        """Saves the run, and gives the error all that is needed to go on with it."""
+        self.source.ahead.extendleft(batch.as_given() for batch in reversed(self.queue))
+        if self.source.ahead and isinstance(self.source.origin, Iterator):
+            self.trainer._past = self.trainer._past._replace(unread=self.source)
+        error.add_note(
+            f"`fit` stopped after {self.steps} steps. The last good trainer is this error's "
+            "`trainer` attribute, and the batches that are left are its `batches`. At a prompt, "
+            "the error is `sys.last_value`."
+        )
+        try:
+            if self.all_stop:
+                self.save()
+        except Exception as failure:
+            error.add_note(f"It could not be saved: {failure!r}")
+            if isinstance(error, SystemExit):  # which Python does not print
+                tqdm.write(f"funcnets: the run could not be saved: {failure!r}", sys.stderr)
+        error.trainer, error.batches = self.result(), self.source  # pyright: ignore
 
-    def _start(self) -> None:
-        count, self.waiting = self.waiting, 0
-        self._wait()
-        if not count:
-            return
-        if self.compiled.access.writes == "old" or count == 1:
-            return self._call(self.data, count)
-        try:  # if one of the steps raises, those before it are taken again, one by one
-            self._call(self.data, count)
-            self._wait()
-        except FloatingPointError:
+    def _next(self) -> Batch | None:
+        try:
+            self.signals.during(self.source.fetch)
+            return self.setup.read(arguments(next(self.source))) if self.source.ahead else None
+        except BaseException:  # the batches before a bad one are good
+            self._finish()
             raise
-        except Exception:
-            for i in range(count):
-                self._wait()
-                self._call([np.roll(x, -i, axis=0) for x in self.data], 1)
 
-    def _call(self, data: Any, count: int) -> None:
-        with _uninterrupted():
-            began = time.perf_counter()
-            trainer, metrics, done = self.trainer._advance(self.compiled, data, np.int32(count))
-            before = None if self.compiled.access.writes == "old" else self.trainer
-            self.trainer, self.running = (
-                trainer,
-                (self.compiled, count, began, metrics, done, before),
-            )
+    def _finish(self) -> None:
+        while self.queue or self.running:
+            self._start_all()
+            self._wait()
+
+    def _start_all(self) -> None:
+        while self.queue:
+            self._wait()
+            if self.queue:
+                self._start("fit")
+
+    def _start(self, mode: Mode) -> None:
+        """Starts the steps of the first batches in the queue, as far as they are alike."""
+        first = self.queue[0]
+        try:
+            compiled = self.signals.during(self.trainer._compiled, mode, first)
+        except Exception:
+            self.queue.popleft()
+            raise
+        one = mode == "retry" or self.steps < self.singly_until
+        text = compiled.text_of(first)
+        is_alike = lambda batch: batch.kind == first.kind and compiled.text_of(batch) == text
+        alike = itertools.takewhile(is_alike, self.queue)
+        batches = list(itertools.islice(alike, 1 if one else compiled.capacity))
+        for _ in batches:
+            self.queue.popleft()
+        before = None if compiled.access.writes == "old" else self.trainer
+        data, began, self.kind = _stacked(batches, compiled), time.perf_counter(), first.kind
+        try:
+            trainer, metrics, done = self.trainer._advance(compiled, data, np.int32(len(batches)))
+        except Exception as error:
+            return self._raised(error, batches, before)
+        self.trainer = trainer
+        self.running = _Call(mode, compiled, batches, began, metrics, done, before)
+        self.most = min(self.most, compiled.capacity)
 
     def _wait(self) -> None:
         if self.running is None:
             return
-        with _uninterrupted():
-            (compiled, count, began, arrays, done, before), self.running = self.running, None
-            # Without donation, the trainer before the call stands until a step is known good.
-            after, self.trainer = self.trainer, before or self.trainer
-            if done := int(done):
-                self.trainer = after
-            self.most = max(1, int(count * SECONDS_PER_CALL / (time.perf_counter() - began)))
-            arrays = [np.asarray(x)[None if compiled.capacity == 1 else ...] for x in arrays]
-            self.metrics = lambda i=count - 1: compiled.metrics.fill(x[i] for x in arrays)
-            if done:
-                rows = compiled.metrics.fill(x[:done] for x in arrays)
-                self.calls.append((done, scalars(rows, 1)))
-                self.steps += done
-                self.bar.set_postfix_str(f"loss={rows['loss'][-1]:.4g}", refresh=False)
-                self.bar.update(done)
-        if done < count:
-            loss = self.metrics(done)["loss"]
-            cause = (
-                "the update, or the gradient behind it, is not finite"
-                if np.isfinite(loss)
-                else f"the loss is {loss}"
-            )
-            raise FloatingPointError(
-                f"In step {self.steps}, counting from 0, {cause}. That step was not taken. Check "
-                "its batch, lower the learning rate, or clip the gradients."
-            )
+        (mode, compiled, batches, began, arrays, done, before), self.running = self.running, None
+        # Without donation, the trainer before the call stands until a step is known to be good.
+        after, self.trainer = self.trainer, before or self.trainer
+        try:
+            done = int(done)
+        except Exception as error:
+            return self._raised(error, batches, before)
+        in_time = int(len(batches) * SECONDS_PER_CALL / (time.perf_counter() - began))
+        self.most = max(1, min(in_time, compiled.capacity))
+        arrays = [np.asarray(x)[None if compiled.capacity == 1 else ...] for x in arrays]
+        metrics_of = lambda i: compiled.metrics.fill(x[i] for x in arrays)
+        if done:
+            self.trainer, self.metrics = after, lambda: metrics_of(done - 1)
+            rows = scalars(metrics_of(slice(done)), (done,))
+            self.calls.append((done, rows))
+            self.steps += done
+            self.bar.set_postfix_str(f"loss={rows['loss'][-1]:.4g}", refresh=False)
+            self.bar.update(done)
+        if done < len(batches):
+            self.queue.extendleft(reversed(batches[done:]))
+            self._not_finite(metrics_of(done)["loss"], mode)
 
-    def _finish(self) -> None:
-        self._start()
-        self._wait()
+    def _raised(self, error: Exception, batches: list[Batch], before: Any) -> None:
+        """If one of several steps raises, they are taken again, one by one."""
+        if len(batches) == 1 or before is None:
+            self.queue.extendleft(reversed(batches[1:]))
+            raise error
+        self.queue.extendleft(reversed(batches))
+        self.singly_until = self.steps + len(batches)
+
+    def _not_finite(self, loss: Any, mode: Mode) -> None:
+        """Deals with the first batch in the queue, whose step was held back."""
+        if mode == "fit" and not np.isfinite(loss):  # the optimiser may skip such steps
+            self._start("retry")
+            return self._wait()
+        self.queue.popleft()
+        self.all_stop = True
+        in_update = "the update, its gradient or a running statistic is not finite"
+        raise FloatingPointError(
+            f"In step {self.steps}, counting from 0, "
+            f"{in_update if np.isfinite(loss) else f'the loss is {loss}'}. That step was not "
+            "taken. Check its batch, lower the learning rate, or clip the gradients."
+        )
 
 
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back. Between donating the old state and keeping the new, both would be lost."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    heard = []
-    signal.signal(signal.SIGINT, lambda *args: heard.append(args))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if heard:
-        handler(*heard[0])
+def _stacked(batches: list[Batch], compiled: Compiled) -> Any:
+    if compiled.capacity == 1:
+        return batches[0].data
+    buffers = [np.empty((compiled.capacity, *t.shape), t.dtype) for t in compiled.data_types]
+    for i, batch in enumerate(batches):
+        for buffer, x in zip(buffers, batch.data, strict=True):
+            buffer[i] = x
+    return buffers

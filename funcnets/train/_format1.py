@@ -11,11 +11,12 @@ import numpy as np
 
 from ..containers import banks_in
 from ._counts import count_name, owners_by_count
+from ._filler import Filler
 from ._freeze import Parts
 from ._levels import by_path
 from ._names import Name, in_moments, joined, name_of, named_arrays, parts_of, starts_of
 from ._state import State
-from ._tensors import Filler, Tensor
+from ._tensors import Tensor
 
 
 def migrate(filler: Filler, state: State, where: Name) -> None:

@@ -1,15 +1,16 @@
 """Decides how a traced step takes its arrays, and where it puts the new ones."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from ..loops import Program, size_in_bytes
-from ..tree import Skeleton, is_traced
+from ..tree import Skeleton, fingerprint, is_traced, suits_numpy
 from . import _rewrite
 from ._arrays import Access, Packing, Writes
 from ._entries import COPIES_FOR_ONE_ROW
@@ -28,6 +29,11 @@ class Traced(NamedTuple):
     changed: list[int]
     metrics: Skeleton
     holds: bool  # a step that is not finite leaves the state as it was
+
+    def identity(self) -> Hashable:
+        """Equal for steps that do the same."""
+        held = [np.asarray(x) if suits_numpy(x) else id(x) for x in self.held]
+        return self.program.identity(), fingerprint((held, self.changed, self.metrics))
 
     @property
     def types_before(self) -> tuple[Any, ...]:

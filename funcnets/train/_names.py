@@ -13,7 +13,7 @@ from ..containers import Bank, Rolled
 from ..loops import PerLayer, Stack
 from ..tree import Fixed, Frozen
 from ._levels import Path, by_path, holding
-from ._state import State
+from ._state import Past, State
 
 Name = tuple[Any, ...]  # the parts of a name, escaped
 
@@ -26,6 +26,7 @@ class Named(NamedTuple):
     leaf: Any
     in_state: bool = False  # it is an optimiser's
     entries: tuple[int, ...] = ()  # how many parts of each name lead to each bank entry around it
+    is_mode: bool = False  # it is a module's `inference` flag
 
 
 class _Within(NamedTuple):
@@ -42,6 +43,7 @@ class Saved(abc.ABC):
     """A Trainer, which is named as its State is."""
 
     __slots__ = ()
+    _past: Past
 
     @abc.abstractmethod
     def _state(self) -> State: ...
@@ -50,8 +52,8 @@ class Saved(abc.ABC):
     def _with_state(self, state: State) -> Any: ...
 
     @abc.abstractmethod
-    def _files(self) -> set[Any]:
-        """The paths that its run has been saved to or loaded from."""
+    def _note(self, past: Past, shared: bool = False) -> None:
+        """With `shared`, it is new, and all that will share its setup follow from it."""
 
 
 def map_named(
@@ -80,10 +82,19 @@ def map_named(
                 )
             if isinstance(node, Rolled) and type(node._parts) is tuple:
                 return rolled(node, [(*parts, 0) for parts in here], within)
-            return f(Named(list(map(joined, here)), within.lengths, node, entries=within.entries))
+            is_mode = own[-1:] == ("inference",) and path[:-1] in with_modes
+            names = list(map(joined, here))
+            return f(Named(names, within.lengths, node, False, within.entries, is_mode))
 
-        whole = Stack, Bank, Rolled, Fixed, PerLayer, Frozen, Saved
-        return jax.tree.map_with_path(visit, tree, is_leaf=lambda x: isinstance(x, whole))
+        def is_whole(path: Path, node: Any) -> bool:
+            if "inference" in getattr(type(node), "__dataclass_fields__", ()) and isinstance(
+                node, eqx.Module
+            ):
+                with_modes.add(path)
+            return isinstance(node, (Stack, Bank, Rolled, Fixed, PerLayer, Frozen, Saved))
+
+        with_modes: set[Path] = set()
+        return jax.tree.map_with_path(visit, tree, is_leaf=is_whole, is_leaf_takes_path=True)
 
     def trainer(node: Saved, outer: Name) -> Any:
         def field(name: str, tree: PyTree) -> PyTree:

@@ -9,12 +9,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike, Float, PyTree
+from jaxtyping import Array, ArrayLike, Float, PyTree, Real
 
 from ..loops import key_argument, trace, zeros
 from ..tree import Skeleton, outline, split, thaw
 from ._entries import Entries
 from ._freeze import Parts
+from ._history import check_metrics
 from ._levels import Path, by_path, survey
 from ._optimiser import Arguments
 from ._per_layer import Rates
@@ -29,7 +30,8 @@ class Loss:
     """What a loss function returns to report metrics beside the value to minimise.
 
     `model` is the model as its forward pass returned it. The trainer takes its running statistics,
-    and nothing else. `extra` goes to the optimiser's `update` as keyword arguments.
+    and nothing else. `extra` goes to the optimiser's `update` as keyword arguments. `weight` is
+    what the batch counts for in `evaluate`: the number of examples or tokens in its mean.
 
     >>> def loss(model, x):
     ...     return fn.Loss(jnp.mean(model(x) ** 2), metrics={"largest": jnp.max(model(x))})
@@ -39,6 +41,7 @@ class Loss:
     metrics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     model: PyTree = None
     extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    weight: Real[ArrayLike, ""] | None = None
 
 
 class Method(NamedTuple):
@@ -50,10 +53,13 @@ class Method(NamedTuple):
     sparse: bool
 
 
-def evaluate(method: Method, state: State, batch: Any, inference: bool) -> dict[str, Any]:
+def evaluate(
+    method: Method, state: State, batch: Any, inference: bool
+) -> tuple[dict[str, Any], Any]:
+    """The metrics, and the batch's weight if the loss gives one."""
     model = thaw(state.model)
     out = _call(method, state, eqx.nn.inference_mode(model) if inference else model, batch)
-    return {"loss": out.value, **out.metrics}
+    return {"loss": out.value, **out.metrics}, out.weight
 
 
 class Outcome(NamedTuple):
@@ -160,6 +166,15 @@ def _call(method: Method, state: State, model: PyTree, batch: Any) -> Loss:
             f"The loss must be a scalar, but is {outline(out.value)!r}. Reduce it with `.mean()`, "
             "and report anything else with `fn.Loss(value, metrics={...})`."
         )
-    if "loss" in out.metrics:
-        raise ValueError("The metric 'loss' is the loss's own value. Give yours another name.")
-    return Loss(jnp.asarray(out.value), dict(out.metrics), out.model, dict(out.extra))
+    if out.weight is not None and (not eqx.is_array_like(out.weight) or jnp.ndim(out.weight)):
+        raise TypeError(
+            f"The weight must be a scalar for the whole batch, but is {outline(out.weight)!r}. "
+            "For a mask, pass its `.sum()`."
+        )
+    metrics = jax.tree.map(_as_pytree, dict(out.metrics))
+    check_metrics(metrics)
+    return Loss(jnp.asarray(out.value), metrics, out.model, dict(out.extra), out.weight)
+
+
+def _as_pytree(metric: Any) -> Any:
+    return jax.tree.map(_as_pytree, dict(metric)) if isinstance(metric, Mapping) else metric

@@ -1,78 +1,137 @@
-"""The checkpoint of several processes: an Orbax folder, to which each writes its own shards."""
+"""The checkpoint of several processes: an Orbax folder, to which each writes its own shards.
+
+The folder may hold the user's files too. Each save makes a new subfolder, and once that is on the
+disk, takes our files out of the earlier ones. Orbax's own manager would delete any numbered folder.
+"""
 
 import contextlib
 import pathlib
-from collections.abc import Callable, Iterator
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._tensors import VERSION, Contents, Stored, Tensor, check_version, contents_for, damaged
+from ._files import Checkpoint, check_version, damaged, sync
+from ._tensors import VERSION, Contents, Stored, Tensor, contents_for
+
+_PREFIX = "funcnets-"  # format 1 has none
+_SUBFOLDER = re.compile(f"({_PREFIX})?([0-9]+)")
+_OURS = "arrays", "_CHECKPOINT_METADATA", "commit_success.txt", "index"
 
 
-def write(path: pathlib.Path, stored: list[Stored], is_trainer: bool) -> None:
+def write(path: pathlib.Path, stored: list[Stored], is_trainer: bool) -> str:
+    """Returns the stamp."""
     ocp = import_orbax()
-    if path.is_file() or (path.is_dir() and not is_unused(path) and not _steps(path)):
-        raise FileExistsError(f"{path} is there, and is no folder of a checkpoint. Use a new path.")
+    if path.is_file():
+        raise FileExistsError(
+            f"{path} is a file, but several processes need a folder. Use a new path."
+        )
     # Orbax takes no array that is empty, or that only one of the processes has.
     local = lambda x: not isinstance(x, jax.Array) or not isinstance(x.sharding, jax.NamedSharding)
     arrays = {str(i): leaf.tensor.array for i, leaf in enumerate(stored) if leaf.tensor.array.size}
-    arrays = {i: np.array(x) if local(x) else x for i, x in arrays.items()}
+    arrays = {i: np.array(x) if local(x) else x for i, x in arrays.items()} or {"none": 0}
     leaves = [
         {"names": names, "depth": depth, "kind": kind, "shape": x.shape, "dtype": x.dtype.name}
         for names, depth, (x, kind) in stored
     ]
     index = {"funcnets": VERSION, "content": "trainer" if is_trainer else "tree", "leaves": leaves}
+    index["stamp"] = uuid.uuid4().hex  # the first process's is written
     items = ocp.args.Composite(arrays=ocp.args.PyTreeSave(arrays), index=ocp.args.JsonSave(index))
-    # The manager deletes the old checkpoint only once the new one is whole.
-    options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
-    with ocp.CheckpointManager(path, options=options) as manager:
-        manager.save(max(manager.all_steps(), default=-1) + 1, args=items)
+
+    earlier = saves(path)
+    taken = (_SUBFOLDER.fullmatch(entry.name) for entry in path.glob(f"{_PREFIX}*"))
+    new = path / f"{_PREFIX}{max((int(m[2]) for m in taken if m), default=-1) + 1}"
+    with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+        checkpointer.save(new, args=items)
+    if jax.process_index() == 0:
+        for entry in *new.rglob("*"), new, path:
+            sync(entry)
+        # Of the folders with no prefix, all but the one that is replaced may be the user's copies.
+        for old in earlier:
+            if old.name.startswith(_PREFIX) or old == earlier[-1]:
+                _remove(old)
+    return _index(new)["stamp"]
+
+
+def saves(path: pathlib.Path) -> list[pathlib.Path]:
+    """The subfolders that hold a checkpoint, from the oldest to the newest."""
+    named = ((_SUBFOLDER.fullmatch(entry.name), entry) for entry in path.glob("*[0-9]"))
+    ordered = sorted((bool(match[1]), int(match[2]), entry) for match, entry in named if match)
+    return [x for *_, x in ordered if (x / "index").is_dir() and (x / "arrays").is_dir()]
 
 
 @contextlib.contextmanager
-def read(path: pathlib.Path, wanted: Callable[[bool], list[Stored]]) -> Iterator[Contents]:
-    if not _steps(path):
-        raise FileNotFoundError(
-            f"The folder {path} holds no checkpoint. Give the path of the file."
-        )
-    ocp, folder = import_orbax(), path / str(max(_steps(path)))
+def read(path: pathlib.Path) -> Iterator[Checkpoint]:
+    folder = saves(path)[-1]
+    index = _index(folder)
     with damaged(path):
-        index = ocp.Checkpointer(ocp.JsonCheckpointHandler()).restore(folder / "index")
         version, is_trainer = index["funcnets"], index["content"] == "trainer"
     version = check_version(path, version)
-    like = wanted(is_trainer)
-    targets = {tuple(leaf.names): leaf.tensor.array for leaf in like}
-
-    def how(leaf: dict[str, Any]) -> Any:
-        target = targets.get(tuple(leaf["names"]))
-        sharding = getattr(target, "sharding", None)
-        if isinstance(sharding, jax.NamedSharding) and np.shape(target) == tuple(leaf["shape"]):  # pyright: ignore
-            return ocp.ArrayRestoreArgs(sharding=sharding)
-        return ocp.RestoreArgs(restore_type=np.ndarray)
-
     with damaged(path):
-        leaves = {str(i): leaf for i, leaf in enumerate(index["leaves"])}
-        hows = {i: how(leaf) for i, leaf in leaves.items() if 0 not in leaf["shape"]}
-        arrays = ocp.PyTreeCheckpointer().restore(folder / "arrays", restore_args=hows)
-        array = lambda i, x: arrays[i] if i in hows else np.zeros(x["shape"], jnp.dtype(x["dtype"]))
-        stored = [
-            Stored(x["names"], x["depth"], Tensor(array(i, x), x["kind"]))
-            for i, x in leaves.items()
-        ]
-        contents = contents_for(stored, like, is_trainer)
-    yield contents._replace(version=version)
+        stored = list(map(_described, index["leaves"]))
+        names = dict.fromkeys(name for leaf in stored for name in leaf.names)
+    arrays: dict[str, Any] = {}  # those that have been read
+
+    def contents(wanted: list[Stored]) -> Contents:
+        needed = {name for leaf in wanted for name in leaf.names}
+        targets = {tuple(leaf.names): leaf.tensor.array for leaf in wanted}
+        # A trainer's counts and flags are taken by name, and are small.
+        is_count = lambda x: x.tensor.array.ndim == x.depth and x.tensor.array.dtype.kind in "bi"
+        is_needed = lambda x: not needed.isdisjoint(x.names) or (is_trainer and is_count(x))
+        hows = {
+            str(i): _how(leaf.tensor.array, targets.get(tuple(leaf.names)))
+            for i, leaf in enumerate(stored)
+            if leaf.tensor.array.size and is_needed(leaf) and str(i) not in arrays
+        }
+        with damaged(path):
+            arrays.update(_restore(folder / "arrays", hows) if hows else {})
+            filled = [
+                leaf._replace(tensor=leaf.tensor._replace(array=arrays[str(i)]))
+                if str(i) in arrays
+                else leaf
+                for i, leaf in enumerate(stored)
+            ]
+            return contents_for(filled, wanted)._replace(version=version)
+
+    yield Checkpoint(names, is_trainer, version, index.get("stamp", folder.name), contents)
 
 
-def is_unused(path: pathlib.Path) -> bool:
-    """Whether a folder is empty, but for a first save that was cut short."""
-    return all(".orbax-checkpoint-tmp" in entry.name for entry in path.iterdir())
+def _described(leaf: dict[str, Any]) -> Stored:
+    """With only the type of its array, unless that is empty."""
+    shape, dtype = tuple(leaf["shape"]), jnp.dtype(leaf["dtype"])
+    array = np.zeros(shape, dtype) if 0 in shape else jax.ShapeDtypeStruct(shape, dtype)
+    return Stored(leaf["names"], leaf["depth"], Tensor(array, leaf["kind"]))
 
 
-def _steps(path: pathlib.Path) -> list[int]:
-    return [int(e.name) for e in path.iterdir() if e.name.isdecimal() and (e / "index").is_dir()]
+def _how(array: jax.ShapeDtypeStruct, target: Any) -> Any:
+    ocp, sharding = import_orbax(), getattr(target, "sharding", None)
+    if isinstance(sharding, jax.NamedSharding) and target.shape == array.shape:
+        return ocp.ArrayRestoreArgs(sharding=sharding)
+    return ocp.RestoreArgs(restore_type=np.ndarray)
+
+
+def _restore(folder: pathlib.Path, hows: dict[str, Any]) -> dict[str, Any]:
+    ocp = import_orbax()
+    args = ocp.args.PyTreeRestore(dict.fromkeys(hows, 0), hows, partial_restore=True)
+    return ocp.PyTreeCheckpointer().restore(folder, args=args)
+
+
+def _index(folder: pathlib.Path) -> dict[str, Any]:
+    ocp = import_orbax()
+    with damaged(folder.parent):
+        return ocp.Checkpointer(ocp.JsonCheckpointHandler()).restore(folder / "index")
+
+
+def _remove(folder: pathlib.Path) -> None:
+    for entry in (folder / name for name in _OURS):
+        shutil.rmtree(entry) if entry.is_dir() else entry.unlink(missing_ok=True)
+    if not any(folder.iterdir()):
+        folder.rmdir()
 
 
 def import_orbax() -> Any:

@@ -3,17 +3,21 @@
 Whatever the source lacks stays as it is in the trainer, and so keeps the trainer's count.
 """
 
+from collections.abc import Iterable
+
 import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
 from . import _format1
 from ._counts import count_name, owners_by_count, read_counts, stored_counts
+from ._filler import Filler
 from ._freeze import Parts
 from ._levels import Path, by_path
 from ._mesh import named_sharding, on_host, put
 from ._names import (
     Name,
+    Named,
     Saved,
     in_moments,
     joined,
@@ -24,7 +28,7 @@ from ._names import (
     starts_of,
 )
 from ._state import State, may_rest
-from ._tensors import Filler, Stored, encode
+from ._tensors import Stored, encode
 
 
 def restore(filler: Filler, like: PyTree, root: Name = ()) -> PyTree:
@@ -45,7 +49,11 @@ def restore(filler: Filler, like: PyTree, root: Name = ()) -> PyTree:
 
 
 def stored_leaves(tree: PyTree, root: Name = ()) -> list[Stored]:
-    pairs = ((named, encode(named)) for named in named_leaves(tree, root) if named.names)
+    return as_stored(named_leaves(tree, root))
+
+
+def as_stored(leaves: Iterable[Named]) -> list[Stored]:
+    pairs = ((named, encode(named)) for named in leaves if named.names)
     return [Stored(named.names, len(named.lengths), tensor) for named, tensor in pairs if tensor]
 
 

@@ -20,7 +20,7 @@ from ._counts import Counts, read_counts, stored_counts
 from ._entries import Entries
 from ._levels import Path, by_path, entry_levels
 from ._objective import Method, Objective
-from ._optimiser import Update, changed_state
+from ._optimiser import Stepped, Update, changed_state
 from ._per_layer import rate_factors, scaled
 from ._state import State
 
@@ -63,8 +63,9 @@ class _Trained(NamedTuple):
 
 
 def update(
-    method: Method, state: State, batch: Any, guarded: bool
+    method: Method, state: State, batch: Any, guarded: bool, excused: bool
 ) -> tuple[State, dict[str, Any], Guard | None]:
+    """With `excused`, the guard passes any loss if the optimiser skips such steps itself."""
     objective = Objective(method, state, batch)
     parts, unfrozen = objective.parts, objective.parts.unfrozen()
     optimiser = Update(method.optimiser, objective.stand_ins(), unfrozen)
@@ -95,16 +96,26 @@ def update(
         for path, x in old.parameters.items()
     }
 
-    guard = _guard(outcome.value, old.parameters, stepped, bool(entries.rows)) if guarded else None
+    plain = by_path(parts.plain)
+    before = {path: plain[path] for path in objective.statistics}
+    statistics = {
+        path: _unless(unfrozen.get(path), x, before[path])
+        for path, x in zip(objective.statistics, outcome.statistics, strict=True)
+    }
+
+    guard, loss = None, outcome.value
+    if excused:
+        poison = {path: jnp.full_like(x, jnp.nan) for path, x in gradients.items()}
+        arguments = objective.arguments(outcome, poison, old.opt_state, old.parameters)
+        loss = jnp.where(_is_unharmed(optimiser(arguments, present, old.counts)), 0, loss)
+    if guarded:
+        floats = {p: x for p, x in statistics.items() if jnp.issubdtype(x.dtype, jnp.inexact)}
+        guard = _guard(loss, {**old.parameters, **before}, stepped | floats, bool(entries.rows))
     keep = functools.partial(_unless, guard.finite if guard and guard.holds else None)
 
     put = lambda path, whole, new, old: entries.put(path, whole, keep(new, old))
     new = whole.map(put, owners, _Trained(stepped, opt_state, counts), old)
-    before = by_path(parts.plain)
-    statistics = {
-        path: keep(_unless(unfrozen.get(path), x, before[path]), before[path])
-        for path, x in zip(objective.statistics, outcome.statistics, strict=True)
-    }
+    statistics = {path: keep(x, before[path]) for path, x in statistics.items()}
     state = state._replace(
         steps=keep(state.steps + 1, state.steps),
         model=parts.with_leaves(state.model, {**statistics, **new.parameters}),
@@ -132,12 +143,19 @@ def _check_same_arrays(old: optax.OptState, new: optax.OptState) -> None:
         raise changed_state(changed.pop())
 
 
+def _is_unharmed(stepped: Stepped) -> Bool[Array, ""]:
+    floats = filter(
+        eqx.is_inexact_array, [*stepped.updates.values(), *jax.tree.leaves(stepped.state)]
+    )
+    return ~functools.reduce(jnp.logical_or, (jnp.isnan(x).any() for x in floats), jnp.array(False))
+
+
 def _guard(
     loss: Array, old: Mapping[Path, Array], new: Mapping[Path, Array], in_place: bool
 ) -> Guard:
     def stays_finite() -> Bool[Array, ""]:
         # A mask may be infinite from the start.
-        checks = (jnp.isfinite(new[path]) | ~jnp.isfinite(x) for path, x in old.items())
+        checks = (jnp.isfinite(x) | ~jnp.isfinite(old[path]) for path, x in new.items())
         return functools.reduce(jnp.logical_and, map(jnp.all, checks), jnp.isfinite(loss))
 
     if in_place or sum(x.size for x in new.values()) <= _MOST_HELD:

@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 import equinox as eqx
@@ -24,7 +24,8 @@ from ._names import Saved
 from ._objective import Method
 from ._padding import check_padding
 from ._per_layer import PerLayer
-from ._state import State, start_optimiser
+from ._settings import injected
+from ._state import Past, State, shaped_like, start_optimiser
 
 Model = TypeVar("Model")
 
@@ -51,7 +52,7 @@ class Trainer(Saved, Generic[Model]):
     (16.0, 3.0)
     """
 
-    __slots__ = ("_arrays", "_history", "_setup", "_types")
+    __slots__ = ("_arrays", "_history", "_lent", "_past", "_setup", "_types")
 
     def __init__(
         self,
@@ -86,8 +87,10 @@ class Trainer(Saved, Generic[Model]):
 
     @property
     def opt_state(self) -> optax.OptState:
-        """The optimiser's state, with stacks and banks where the model has them."""
-        return self._state().opt_state
+        """A copy of the optimiser's state, with stacks and banks where the model has them."""
+        opt_state = self._state().opt_state
+        self._lent = [(x.hyperparams, dict(x.hyperparams)) for x in injected(opt_state)]
+        return opt_state
 
     @property
     def steps(self) -> int:
@@ -102,8 +105,8 @@ class Trainer(Saved, Generic[Model]):
     def step(self, *batch: Any) -> tuple["Trainer[Model]", dict[str, Any]]:
         """Takes one step. Returns a new trainer, and the metrics from before the update.
 
-        Arrays and Python numbers in the batch are traced, and a bank's names become ids. Any
-        other value is static: each new one compiles the step again.
+        Arrays, tensors and numbers in the batch are traced, and a bank's names become ids. Other
+        values are static: each new one compiles the step again, except text that is not read.
 
         >>> start = fn.Trainer(jnp.array(0.0), optax.sgd(0.25), lambda w, y: (w - y) ** 2)
         >>> trainer, metrics = start.step(8.0)
@@ -135,7 +138,7 @@ class Trainer(Saved, Generic[Model]):
 
         The trainer is saved to `checkpoint`, and if that is there already, the run goes on from it.
         A step that is not finite raises `FloatingPointError`. Whatever stops the run, Ctrl-C too,
-        has the last good trainer as its attribute `trainer`.
+        has the last good trainer as its attribute `trainer`, and the rest as `batches`.
 
         >>> trainer = fn.Trainer(jnp.array(0.0), optax.sgd(0.25), lambda w, y: (w - y) ** 2)
         >>> trainer.fit([8.0] * 3, progress=False).history["loss"].tolist()
@@ -147,7 +150,7 @@ class Trainer(Saved, Generic[Model]):
     def evaluate(self, batches: Iterable[Any], *, inference: bool = True) -> dict[str, float]:
         """The mean of the loss and of each scalar metric, with the model in inference mode.
 
-        A batch weighs as much as its largest array is long.
+        A batch weighs what `fn.Loss(weight=)` says, or else as much as it has examples.
 
         >>> trainer = fn.Trainer(jnp.array(2.0), optax.sgd(0.1), lambda w, x: (w * x).mean())
         >>> trainer.evaluate([jnp.ones(3), jnp.zeros(1)])
@@ -169,6 +172,20 @@ class Trainer(Saved, Generic[Model]):
         fresh = self._with_state(_start(setup.method, model, self._state().key, setup.mesh))
         return carry_over(self, fresh)
 
+    def with_opt_state(self, opt_state: optax.OptState) -> "Trainer[Model]":
+        """The same run, with other values in the optimiser's state, such as an injected rate.
+
+        >>> sgd = optax.inject_hyperparams(optax.sgd)(learning_rate=1.0)
+        >>> trainer = fn.Trainer(jnp.zeros(()), sgd, lambda w: w)
+        >>> slower = trainer.with_opt_state(optax.tree.set(trainer.opt_state, learning_rate=0.25))
+        >>> slower.step()[0].model.item()
+        -0.25
+        """
+        self._lent = ()
+        state = self._state()
+        state = state._replace(opt_state=shaped_like(state.opt_state, opt_state))
+        return self._follower(Arrays(split(state)[0]), None)
+
     def __copy__(self, *_: Any) -> "Trainer[Model]":
         copy = self._shared()
         copy._history = self._history
@@ -177,23 +194,45 @@ class Trainer(Saved, Generic[Model]):
     __deepcopy__ = __copy__  # nothing in it can be changed
 
     def _state(self) -> State:
-        return self._setup.state.fill(self._arrays.share())
+        return self._setup.state.fill(self._share())
 
-    def _files(self) -> set[Any]:
-        return self._setup.files
+    def _share(self) -> list[Array]:
+        self._check_lent()
+        return self._arrays.share()
+
+    def _check_lent(self) -> None:
+        """Optax's docs set an injected rate in place, which here would silently do nothing."""
+        lent, self._lent = self._lent, ()
+        for now, before in lent:
+            if changed := [name for name, x in now.items() if x is not before.get(name)]:
+                raise TypeError(
+                    f"`hyperparams[{changed[0]!r}]` was set in a copy of this trainer's "
+                    "`opt_state`, which changes nothing. Write `trainer = trainer.with_opt_state("
+                    f"optax.tree.set(trainer.opt_state, {changed[0]}=value))`."
+                )
+        self._lent = lent
+
+    def _note(self, past: Past, shared: bool = False) -> None:
+        self._past = past
+        if shared:
+            self._setup.past = past
+
+    def _follower(self, arrays: Arrays, types: int | None) -> "Trainer[Any]":
+        return object.__new__(Trainer)._become(self._setup, arrays, types, self._past)
 
     def _shared(self) -> "Trainer[Any]":
         """An equal trainer. Neither will overwrite the arrays that they share."""
-        arrays = Arrays(self._arrays.share())
-        return object.__new__(Trainer)._become(self._setup, arrays, self._types)
+        return self._follower(Arrays(self._share()), self._types)
 
     def _with_state(self, state: State) -> "Trainer[Any]":
         old = self._setup
         setup = Setup(old.method, state, old.mesh, old.donate, old.explain)
-        setup.files = set(old.files)
+        setup.past = self._past
         return object.__new__(Trainer)._become(setup, Arrays(split(state)[0]))
 
     def _compiled(self, mode: Mode, batch: Batch) -> Compiled:
+        if self._lent:
+            self._check_lent()
         if self._types is None:
             self._types = self._setup.number(map(jax.typeof, self._arrays.peek()))
         return self._setup.compiled(mode, self._arrays, self._types, batch)
@@ -201,15 +240,19 @@ class Trainer(Saved, Generic[Model]):
     def _advance(self, compiled: Compiled, *inputs: Any) -> tuple[Any, ...]:
         """The next trainer, and the call's other outputs."""
         arrays, others = self._arrays.advance(compiled.access, compiled.call, *inputs)
-        return object.__new__(Trainer)._become(self._setup, arrays, compiled.types), *others
+        return self._follower(arrays, compiled.types), *others
 
-    def _become(self, setup: Setup, arrays: Arrays, types: int | None = None) -> "Trainer[Any]":
+    def _become(
+        self, setup: Setup, arrays: Arrays, types: int | None = None, past: Past | None = None
+    ) -> "Trainer[Any]":
         self._history: History | None = None
+        self._past = past or setup.past
+        self._lent: Sequence[tuple[dict[str, Any], dict[str, Any]]] = ()  # now, and as given out
         self._setup, self._arrays, self._types = setup, arrays, types
         return self
 
     def tree_flatten(self) -> tuple[list[Array], Setup]:
-        return self._arrays.share(), self._setup
+        return self._share(), self._setup
 
     @classmethod
     def tree_unflatten(cls, setup: Setup, arrays: Any) -> "Trainer[Any]":

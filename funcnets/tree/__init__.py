@@ -15,7 +15,7 @@ from ._frozen import (
     with_frozen_layers,
     with_marks,
 )
-from ._host import aligned_empty, suits_numpy
+from ._host import aligned_empty, copy_tensor, is_tensor, suits_numpy
 from ._index import TAKE, check_index, choose, is_traced, refuse_outside, take, watch_outside
 from ._markers import (
     Caller,
@@ -45,6 +45,7 @@ __all__ = [
     "check_index",
     "choose",
     "converts",
+    "copy_tensor",
     "fingerprint",
     "first_difference",
     "frozen_layers",
@@ -54,6 +55,7 @@ __all__ = [
     "is_data",
     "is_frozen",
     "is_running_state",
+    "is_tensor",
     "is_traced",
     "map_marks",
     "marks_of",

@@ -22,3 +22,19 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + 64, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
+
+
+def is_tensor(x: Any) -> bool:
+    """Whether it is an array of any library."""
+    return not isinstance(x, type) and (
+        hasattr(x, "__array__") or hasattr(x, "__array_interface__")
+    )
+
+
+def copy_tensor(x: Any) -> np.ndarray:
+    """The numbers of another library's array, such as a PyTorch tensor."""
+    x = x.detach() if getattr(x, "requires_grad", False) else x
+    try:
+        return np.asarray(x).copy()
+    except TypeError:  # it is on an accelerator, or of a dtype such as bfloat16
+        return np.array(jax.dlpack.from_dlpack(x.contiguous() if hasattr(x, "contiguous") else x))

@@ -13,7 +13,9 @@ import jax.numpy as jnp
 import msgpack
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
+import safetensors.numpy
 from flax.training.train_state import TrainState
 
 import funcnets as fn
@@ -219,30 +221,63 @@ def test_read_checkpoint(name, tmp_path, monkeypatch):
 
 GOOD = flax.serialization.to_bytes({"params": dense(0)})
 array = lambda *parts: msgpack.packb({"a": msgpack.ExtType(1, msgpack.packb(parts))})
+DAMAGED = "is cut short or damaged"
 BAD = {
-    "empty": b"",
-    "cut short": GOOD[:-3],
-    "two files": GOOD * 2,
-    "pickle": pickle.dumps({"a": 1}),
-    "text": b'{"a": [1, 2]}',
-    "zip": b"PK\3\4" + bytes(40),
-    "no arrays": msgpack.packb({"a": 1}),
-    "deep": b"\x81\xa1a" * 500 + GOOD,
-    "a long list": b"\x81\xa1a\xdd\x7f\xff\xff\xff",
-    "a large array": array([2**40], "float32", b"1234"),
-    "objects": array([1], "object", bytes(8)),
-    "safetensors": (10**6).to_bytes(8, "little") + b"{}",
+    "empty": (b"", DAMAGED),
+    "cut short": (GOOD[:-3], DAMAGED),
+    "two files": (GOOD * 2, DAMAGED),
+    "pickle": (pickle.dumps({"a": 1}), "is a zip or pickle file"),
+    "text": (b'{"a": [1, 2]}', "is not a msgpack or safetensors file"),
+    "zip": (b"PK\3\4" + bytes(40), "is a zip or pickle file"),
+    "a pointer": (b"version https://git-lfs.github.com/spec/v1", "is only a Git LFS pointer"),
+    "no arrays": (msgpack.packb({"a": 1}), "holds no named arrays"),
+    "deep": (b"\x81\xa1a" * 500 + GOOD, "is nested more than 100 deep"),
+    "a long list": (b"\x81\xa1a\xdd\x7f\xff\xff\xff", DAMAGED),
+    "a large array": (array([2**40], "float32", b"1234"), DAMAGED),
+    "objects": (array([1], "object", bytes(8)), DAMAGED),
+    "safetensors": ((10**6).to_bytes(8, "little") + b"{}", DAMAGED),
 }
 
 
 @pytest.mark.parametrize("name", BAD)
 def test_a_bad_file_is_named(name, tmp_path):
-    (tmp_path / "file").write_bytes(BAD[name])
-    with pytest.raises(ValueError, match="file is cut short, damaged or no checkpoint"):
+    data, message = BAD[name]
+    (tmp_path / "file").write_bytes(data)
+    with pytest.raises(ValueError, match=f"file {message}"):
         fn.flax.read_checkpoint(tmp_path / "file")
+
+
+@pytest.mark.parametrize("prefix", [None, "step", "my-run.v2", "étape 1"])
+def test_orbax_steps_with_any_prefix(prefix, tmp_path):
+    options = ocp.CheckpointManagerOptions(step_prefix=prefix)
+    with ocp.CheckpointManager(tmp_path, options=options) as manager:
+        for step in 9, 10:
+            manager.save(step, args=ocp.args.StandardSave({"n": np.array([step])}))
+    (tmp_path / "events.out.tfevents.99").write_text("a log")
+    assert fn.flax.read_checkpoint(tmp_path) == {"n": 10}
+
+
+@pytest.mark.parametrize("separator", [".", "/"])
+def test_a_flat_dict_ports_as_its_file_does(separator, tmp_path):
+    flat = {f"layer{separator}{name}": np.asarray(x) for name, x in dense(0).items()}
+    safetensors.numpy.save_file(flat, tmp_path / "model.safetensors")
+    for source in flat, tmp_path / "model.safetensors", tmp_path:
+        layer = fn.flax.port({"layer": linear()}, source)["layer"]
+        assert_close({"kernel": layer.kernel, "bias": layer.bias}, dense(0), 1e-30)
+
+
+@pytest.mark.parametrize("names", [("a", "a.b"), ("a.b.c", "a.b", "a")])
+def test_a_tensor_may_be_named_as_the_start_of_another(names, tmp_path):
+    flat = {name: np.full(2, i, np.float32) for i, name in enumerate(names)}
+    safetensors.numpy.save_file(flat, tmp_path / "file")
+    rules = {f"w{i}": name.replace(".", "/") for i, name in enumerate(names)}
+    for source in flat, tmp_path / "file":
+        ported = fn.flax.port(dict.fromkeys(rules, jnp.ones(2)), source, rules)
+        assert [x[0] for x in ported.values()] == list(range(len(names)))
 
 
 def test_importing_funcnets_loads_no_extra():
     extras = "flax", "hypothesis", "matplotlib", "msgpack", "orbax", "funcnets.flax"
+    extras += "torch", "grain", "datasets", "transformers"
     code = f"import funcnets, sys; assert not sys.modules.keys() & {set(extras)}"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,24 @@
+"""Where `fit` takes its batches from."""
+
+import collections
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+
+class Source(Iterator[Any]):
+    """Batches, with room in front for those that `fit` read ahead and took no step for."""
+
+    def __init__(self, origin: Iterable[Any] | Callable[[int], Any], step: int):
+        self.origin = origin
+        self.ahead: collections.deque[Any] = collections.deque()
+        is_function = not isinstance(origin, Iterable)
+        self._rest = map(origin, itertools.count(step)) if is_function else iter(origin)
+
+    def fetch(self) -> None:
+        """Puts the next batch in front, unless one is there or none is left."""
+        if not self.ahead:  # in one call, so that no signal comes between taking and keeping it
+            self.ahead.extend(itertools.islice(self._rest, 1))
+
+    def __next__(self) -> Any:
+        return self.ahead.popleft() if self.ahead else next(self._rest)
