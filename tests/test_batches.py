@@ -233,3 +233,23 @@ def test_arrays_as_files_hold_them():
     rows = np.array([(1, 2.5)], [("n", "i4"), ("x", "f4")])
     assert losses(lambda rows: (rows["n"] + rows["x"]).sum(), lambda: [rows]) == [3.5]
     assert losses(jnp.sum, lambda: [np.array([1, 2], ">f4"), [[1, 2], [3, 4]]]) == [3, 10]
+
+
+@pytest.mark.parametrize("form", [list, np.array])
+def test_integers_that_would_wrap_are_refused_where_they_are_read(form):
+    batches = [{"n": form([1]), "time": form([t])} for t in (5, 1_700_000_000_123)]
+    assert counter(lambda w, batch: w * batch["n"][0]).fit(batches, **QUIET).model == -2
+    with pytest.raises(OverflowError, match=r"`batch\[0\]\['time'\]` holds integers"):
+        counter(lambda w, batch: w * (batch["time"][0] % 10)).fit(batches, **QUIET)
+    with pytest.raises(OverflowError, match=r"`batch\[0\]` holds integers"):
+        counter(lambda w, x: w * x[0]).step(batches[1]["time"])
+
+
+def test_text_that_happens_to_hold_a_name_is_text():
+    bank, traces = fn.Bank.of({"a": jnp.zeros(())}), []
+    start = fn.Trainer(bank, optax.sgd(1.0), lambda bank, words: traces.append(1) or bank["a"])
+    assert start.fit([(words,) for words in (["a", "x"], ["y", "a"])], **QUIET).steps == 2
+    assert len(traces) == 1
+    by_name = fn.Trainer(bank, optax.sgd(1.0), lambda b, ids: jax.vmap(b.__getitem__)(ids).sum())
+    with pytest.raises((TypeError, ValueError), match="no entry is named 'c'"):
+        by_name.step(["a", "c"])

@@ -148,3 +148,17 @@ def test_a_flat_dict_loads_from_the_file_that_it_was_saved_to(tmp_path):
     flat = {"a": np.ones(1), "a.b": np.ones(2), "50%": np.ones(3)}
     safetensors.numpy.save_file(flat, tmp_path / "file")
     assert eqx.tree_equal(fn.load(tmp_path / "file", {k: 0 * x for k, x in flat.items()}), flat)
+
+
+def test_adapters_that_were_saved_alone_load(tmp_path):
+    make = lambda: fn.nn.add_lora(fn.freeze(network(0)), 1, key=KEY)
+    trained = fn.Trainer(make(), optax.sgd(0.1), lambda model: model(X).sum()).step()[0].model
+    own = lambda path, x: x if "lora_" in str(path[-1]) else None
+    fn.save(tmp_path / "file", jax.tree.map_with_path(own, fn.unfreeze(trained)))
+    assert same_bits(fn.load(tmp_path / "file", make(), partial=True), trained)
+
+
+def test_port_does_not_read_past_our_checkpoint_in_a_folder(tmp_path):
+    fn.save(folder := hub_folder(tmp_path, 1), LIKE)
+    with pytest.raises(ValueError, match="holds a checkpoint of funcnets"):
+        fn.flax.port(LIKE, folder)

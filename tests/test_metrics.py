@@ -53,7 +53,14 @@ def test_what_the_loss_does_not_read_does_not_count():
 
 
 @pytest.mark.parametrize(
-    "shapes", [[[(4, 5)], [(2, 7)]], [[(4, 5), (4,)], [(4, 7), (4,)]], [[(4,), (3,)], [(2,), (9,)]]]
+    "shapes",
+    [
+        [[(4, 5)], [(4, 7)]],
+        [[(4, 9)], [(4, 7)], [(4, 5)]],
+        [[(4, 5)], [(2, 7)]],
+        [[(4, 5), (4,)], [(4, 7), (4,)]],
+        [[(4,), (3,)], [(2,), (9,)]],
+    ],
 )
 def test_where_shapes_do_not_tell_the_weight_is_asked_for(shapes):
     batches = [tuple(map(np.ones, batch)) for batch in shapes]

@@ -225,7 +225,7 @@ def test_a_branch_does_not_replace_another(saved_before, tmp_path):
 
 def test_a_run_does_not_replace_what_another_wrote_meanwhile(tmp_path):
     other = lambda *_: fn.save(tmp_path / "run", counter().step(7.0)[0])
-    with pytest.raises(FileExistsError, match="Another run has written") as caught:
+    with pytest.raises(FileExistsError, match="Another run") as caught:
         counter().fit([1.0] * 3, callback=other, checkpoint=tmp_path / "run", **QUIET)
     assert (fn.load(tmp_path / "run", counter()).model, caught.value.trainer.model) == (-7, -3)
 
@@ -237,3 +237,28 @@ def test_a_run_goes_on_in_its_own_checkpoint_whatever_it_does_between(tmp_path):
     compiled_step = jax.jit(lambda t: t.step(0.0)[0])
     compiled_step(fn.load(path, run)).fit([1.0], checkpoint=path, **QUIET)
     assert fn.load(path, counter()).model == -4
+
+
+@pytest.mark.parametrize("form", [iter, lambda batches: batches.__getitem__])
+@pytest.mark.parametrize("stop_at", [1, 2, 3, 4])
+def test_a_resume_skips_the_batches_that_failed_too(form, stop_at, path):
+    def program(steps):
+        run, batches = counter(), form([1.0, np.nan, 10.0, np.nan, np.nan, 100.0, 1000.0])
+        while True:
+            try:
+                return run.fit(batches, steps - run.steps, checkpoint=path, **QUIET)
+            except FloatingPointError as error:
+                run, batches = error.trainer, error.batches
+
+    program(stop_at)
+    assert program(4).model == -1111
+
+
+def test_a_rate_that_the_run_set_resumes_aloud(path, capsys):
+    start = fn.Trainer(jnp.zeros(()), optax.inject_hyperparams(optax.sgd)(1.0), lambda w: w)
+    slower = lambda t, *_: t.with_opt_state(optax.tree.set(t.opt_state, learning_rate=0.25))
+    slower(start).fit([()], checkpoint=path, **QUIET)
+    assert start.fit([()] * 2, checkpoint=path, **QUIET).model == -0.5
+    assert "learning_rate: 0.25 in the file, but 1.0" in capsys.readouterr().err
+    with pytest.raises(TypeError, match="cannot change the run"):
+        start.fit([()], callback=slower, **QUIET)

@@ -20,6 +20,7 @@ from ..train import (
     local_path,
     of_another_kind,
     read_safetensors,
+    saves,
     start_of,
 )
 from ._source import flat_parts
@@ -54,6 +55,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
 def _read(path: pathlib.Path) -> Any:
     if _is_orbax(path):
         return _orbax(path)
+    if path.is_dir() and saves(path):
+        raise ValueError(f"The folder {path} holds a checkpoint of funcnets. Read it by `fn.load`.")
     if holds_tensors(path):
         return _safetensors(path)
     if not path.is_dir():

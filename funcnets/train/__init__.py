@@ -7,7 +7,7 @@ from ._freeze import freeze, unfreeze
 from ._mesh import shard
 from ._names import map_named, named_leaves
 from ._objective import Loss
-from ._orbax import import_orbax
+from ._orbax import import_orbax, saves
 from ._per_layer import per_layer
 from ._restore import restore
 from ._safetensors import holds_tensors
@@ -39,6 +39,7 @@ __all__ = [
     "read_safetensors",
     "restore",
     "save",
+    "saves",
     "shard",
     "start_of",
     "summary",

@@ -11,7 +11,7 @@ import copy
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -67,7 +67,7 @@ class Batches:
     def read(self, batch: tuple[Any, ...]) -> Batch:
         data, kind = [], []
         for x in batch:  # the usual batch, quickly
-            if type(x) is np.ndarray and x.dtype.kind in "biuf" and x.dtype.isnative:
+            if type(x) is np.ndarray and x.dtype.kind in "biuf" and x.dtype.isnative and fits(x):
                 data.append(x.copy())
                 kind.append((x.shape, x.dtype))
             elif type(x) in _NUMBERS or isinstance(x, jax.Array):
@@ -76,6 +76,13 @@ class Batches:
             else:
                 return _Reader(self).batch(batch)
         return Batch(data, (), tuple(kind), _positions(len(data)), {}, _all_data)
+
+    def misspelt(self, batch: Batch) -> Iterator[str]:
+        """Says why a list with some of the banks' names did not become an id."""
+        for text in batch.texts:
+            if type(text) is list and any(isinstance(x, str) and x in self.names for x in text):
+                unknown = next(x for x in text if x not in self.names)
+                yield f"A list in the batch is text, not ids: no entry is named {unknown!r}."
 
     def encode(self, names: Any) -> tuple[np.ndarray, frozenset[str] | None]:
         """An Id as one array, since each array that goes to the device costs microseconds."""
@@ -126,6 +133,9 @@ class _Reader:
                 f"{show(where)} is a masked array, and JAX would drop its mask. Pass `.filled()` "
                 "and `.mask` as two arrays."
             )
+        if hasattr(x, "columns") and is_tensor(x):  # a table of Arrow's or of pandas'
+            names = getattr(x, "column_names", x.columns)
+            return self._mapping(dict, {name: x[name] for name in names}, where, settings)
         if is_tensor(x):
             return self._numpy(copy_tensor(x), where, settings)
         if isinstance(x, Mapping):
@@ -156,7 +166,12 @@ class _Reader:
             return self._names(x.copy(), where)
         if _is_only_text(items, len(where)):
             return self._text(copy.deepcopy(x), type(x))
-        return self.part(x.tolist(), where, settings)
+        rows = x.tolist()
+        if x.ndim == 1 and {type(row) is np.ndarray and row.shape for row in rows} == {
+            np.shape(rows[0])
+        }:
+            return self._numpy(np.stack(rows), where, settings)
+        return self.part(rows, where, settings)
 
     def _sequence(self, x: Any, where: Where, settings: bool) -> Builder:
         kind = type(x)
@@ -166,7 +181,9 @@ class _Reader:
             return self._names(kind(x), where)
         if _is_only_text(x, len(where)):
             leaves, treedef = jax.tree.flatten(x)
-            if leaves and self.batches.names.isdisjoint(leaves):
+            # A list in which only some strings are names is text that happens to have them.
+            is_flat_list = kind is list and all(map(is_text, x))
+            if leaves and (is_flat_list or self.batches.names.isdisjoint(leaves)):
                 shown = (len(x), *set(map(type, x))) if all(map(is_text, x)) else ()
                 return self._text(treedef.unflatten(leaves), (kind, *shown))
         parts = self._parts(kind, range(len(x)), x, where, settings)
@@ -212,7 +229,7 @@ class _Reader:
         i = len(self.data)
         self.data.append(x)
         self.places.append(where)
-        self.kind.append(kind)
+        self.kind.append((kind, fits(x)))
         return lambda filling: filling.data[i]
 
     def _names(self, names: Any, where: Where) -> Builder:
@@ -266,6 +283,13 @@ def _as_numbers(x: list[Any]) -> np.ndarray | None:
     return array if array.dtype.kind in "biufc" else None
 
 
+def fits(x: Any) -> bool:
+    """False for 64-bit integers that would wrap around in JAX's 32 bits."""
+    if type(x) is not np.ndarray or x.dtype.kind not in "iu" or x.itemsize < 8:
+        return True
+    return bool((x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) == x).all())
+
+
 def _is_only_text(x: Any, depth: int) -> bool:
     if type(x) in (list, tuple, dict) and depth < MAX_NESTING:
         return all(_is_only_text(y, depth + 1) for y in (x.values() if type(x) is dict else x))
@@ -291,7 +315,7 @@ def check_batches(batches: Any, functions: bool) -> None:
     if one or not (listed or (functions and callable(batches))):
         raise TypeError(
             f"Expected batches, such as `[(x, y), ...]`, but got {outline(batches)!r:.200}. Put a "
-            "single batch in a list."
+            "single batch in a list, or of a dict of splits, pick one."
         )
 
 

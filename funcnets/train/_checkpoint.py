@@ -21,7 +21,7 @@ from ._names import Saved
 from ._restore import restore, wanted_leaves
 from ._savable import savable_leaves
 from ._settings import differing_settings, with_settings_of
-from ._state import Past
+from ._state import Course, Past
 from ._tensors import Stored, by_name
 
 Tree = TypeVar("Tree")
@@ -46,7 +46,7 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
         _check_replaceable(path, stored)
     make_folder(path.parent)
     writer = _orbax if jax.process_count() > 1 or path.is_dir() else _safetensors
-    stamp = writer.write(path, stored, isinstance(tree, Saved))
+    stamp = writer.write(path, stored, tree._past.course if isinstance(tree, Saved) else None)
     if isinstance(tree, Saved):
         tree._note(tree._past._replace(stamps={**tree._past.stamps, path: stamp}))
 
@@ -66,9 +66,12 @@ def load(path: str | os.PathLike[str], like: Tree, *, partial: bool = False) -> 
     ...     [x.item() for x in fn.load(f"{folder}/heads", like, partial=True).values()]
     [0.0, 1.0]
     """
-    fix = "Build `like` as what was saved, or to load what they share, pass `partial=True`."
+    fix = "Build `like` as what was saved. If only names are listed, pass `partial=True`."
     if partial:
-        fix = "Even with `partial`, some name must match, and with it the shape and the dtype."
+        fix = (
+            "Even with `partial`, some name must match, and where one does, so must the shape and "
+            "the dtype. To leave a part out, call `fn.flax.port(like, path, ignore=['head'])`."
+        )
     path = local_path(path, "fn.load(path, like)")
     with opened(path) as checkpoint:
         return filled(path, checkpoint, like, partial, f"`like`. {fix}")
@@ -88,7 +91,7 @@ def opened(path: pathlib.Path) -> contextlib.AbstractContextManager[Checkpoint]:
 def filled(
     path: pathlib.Path, checkpoint: Checkpoint, like: Tree, partial: bool, misfit: str
 ) -> Tree:
-    root = ("model",) if checkpoint.is_trainer and not isinstance(like, Saved) else ()
+    root = ("model",) if checkpoint.course and not isinstance(like, Saved) else ()
     filler = Filler(_partial.contents(checkpoint, wanted_leaves(like, root), partial))
     tree = restore(filler, like, root)
     if filler.other_settings and not partial:
@@ -102,20 +105,25 @@ def filled(
             f"{listed(renamed)}"
         )
     settings = differing_settings(tree, like)
-    if settings and not partial:
+    course = checkpoint.course or Course()
+    is_tuned = course.tuned and all(name.startswith("opt_state.") for name in settings)
+    if settings and is_tuned and not partial:
+        line = f"funcnets: going on with what `with_opt_state` set in {path}:"
+        tqdm.write(line + listed(list(settings.values())), sys.stderr)
+    elif settings and not partial:
         raise ValueError(
             f"{path} holds a run with other settings than this trainer's. Build the trainer with "
             "the run's, or for a new run, use a new path. To go on with the trainer's settings, "
             f"call `fn.load(path, trainer, partial=True)`.{listed(list(settings.values()))}"
         )
-    if settings:
+    elif settings:
         tree = with_settings_of(like, tree)
     if partial and jax.process_index() == 0:
         for line in _partial.report(path, [*filler.missing, *settings], filler.unused(root)):
             tqdm.write(line, sys.stderr)
     for trainer in jax.tree.leaves(tree, lambda x: isinstance(x, Saved)):
         if isinstance(trainer, Saved):
-            trainer._note(Past({path.resolve(): checkpoint.stamp}), shared=True)
+            trainer._note(Past({path.resolve(): checkpoint.stamp}, course), shared=True)
     return tree
 
 

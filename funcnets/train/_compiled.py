@@ -16,7 +16,7 @@ from ..loops import compile_once, is_transformed, trace, uses_name
 from ..tree import Skeleton, fingerprint, outline, split
 from . import _explain, _mesh, _objective, _step
 from ._arrays import Access, Arrays
-from ._batch import Batch, Batches
+from ._batch import Batch, Batches, fits, show
 from ._layout import Traced, lay_out
 from ._state import Past, State
 from ._text import use_stand_ins, with_fewest_texts
@@ -109,7 +109,13 @@ class Setup:
             return Traced(program, held, len(arrays), *found)
 
         every = frozenset(range(len(batch.texts)))
-        traced, read = with_fewest_texts(with_texts, batch.texts, every if read is None else read)
+        try:
+            known = every if read is None else read
+            traced, read = with_fewest_texts(with_texts, batch.texts, known)
+        except Exception as error:
+            for hint in self.batches.misspelt(batch):
+                error.add_note(hint)
+            raise
         if read != every and uses_name((self.method.loss, self.state.fill(arrays)), "type"):
             real = with_texts(batch.texts)
             if real.identity() != traced.identity():
@@ -159,6 +165,11 @@ class Setup:
             call = functools.partial(call, held)
         types = self.number(traced.types_after)
         data_read = tuple(i for name, i in layout.places if name == "data")
+        for i in (i for i in data_read if not fits(batch.data[i])):
+            raise OverflowError(
+                f"{show(batch.places[i])} holds integers that need more than 32 bits, which JAX "
+                "would wrap around. Convert them in the loader, or turn on `jax_enable_x64`."
+            )
         return Compiled(
             call,
             layout.access,

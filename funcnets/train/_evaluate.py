@@ -126,4 +126,9 @@ def _count_of_examples(
     # With `x` of shape (8, n) beside `y` of shape (8,), n may as well be the length of an example.
     leading = {shapes[where][0] for where, _ in varying if (where, 0) not in varying}
     steady = (shape for where, shape in shapes.items() if where not in axes)
-    return None if any(shape[0] in leading for shape in steady) else reduced.pop()
+    if any(shape[0] in leading for shape in steady):
+        return None
+    # A later axis alone may be a length too, unless it shrinks just once, as for a last batch.
+    counts = reduced.pop()
+    is_last_batch = len(counts) == 2 and counts[1] < counts[0]
+    return counts if is_last_batch or any(axis == 0 for _, axis in varying) else None

@@ -1,12 +1,14 @@
 """What the formats of a checkpoint share: paths, errors, and what an open one offers."""
 
 import contextlib
+import json
 import os
 import pathlib
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ._state import Course
 from ._tensors import VERSION, Contents, Stored
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:/")  # `pathlib` leaves one slash of the two
@@ -16,7 +18,7 @@ class Checkpoint(NamedTuple):
     """An open one, of which no array has been read."""
 
     names: Collection[str]
-    is_trainer: bool
+    course: Course | None  # None unless it is a trainer's
     version: int | None  # None if another program wrote it
     stamp: str  # tells it from others that have been at its path
     contents: Callable[[list[Stored]], Contents]  # given the leaves that are wanted
@@ -32,6 +34,16 @@ def local_path(path: Any, call: str) -> pathlib.Path:
             "folder, or copy the checkpoint to or from it."
         )
     return pathlib.Path(path).expanduser().absolute()
+
+
+def header_of(course: Course | None) -> dict[str, str]:
+    own = {"course": json.dumps(course._asdict())} if course else {}
+    return {"funcnets": str(VERSION), "content": "trainer" if course else "tree", **own}
+
+
+def course_in(header: Mapping[str, str]) -> Course | None:
+    is_trainer = "funcnets" in header and header["content"] == "trainer"
+    return Course(**json.loads(header.get("course", "{}"))) if is_trainer else None
 
 
 def check_version(path: Any, version: Any) -> int:

@@ -52,13 +52,21 @@ def fit(trainer: Any, batches: Any, steps: int | None, options: Options) -> Any:
     total = min(
         operator.length_hint(batches) or sys.maxsize, sys.maxsize if steps is None else steps
     )
-    first, unread = trainer.steps, trainer._past.unread
+    first, past = trainer.steps, trainer._past
     if options.checkpoint is not None:
         trainer = resume(options.checkpoint, trainer)
     skipped = trainer.steps - first
-    source = unread if unread and unread.origin is batches else batches
-    source = source if isinstance(source, Source) else Source(batches, trainer.steps)
-    _skip(source, first, skipped, steps, options.checkpoint)
+    seen = skipped + trainer._past.course.failed_batches - past.course.failed_batches
+    source = past.unread if past.unread and past.unread.origin is batches else batches
+    source = source if isinstance(source, Source) else Source(batches, first + seen)
+    is_short = (
+        isinstance(batches, Iterable) and sum(1 for _ in itertools.islice(source, seen)) < seen
+    )
+    if is_short or (steps is not None and skipped > steps):
+        raise _past_the_end(options.checkpoint, trainer.steps)
+    if skipped and jax.process_index() == 0:
+        line = f"funcnets: resuming from step {trainer.steps} of {options.checkpoint}"
+        tqdm.write(line, sys.stderr)
 
     hidden = {} if options.progress and jax.process_index() == 0 else {"disable": True}
     bar = tqdm(total=total if total < sys.maxsize else None, initial=skipped, unit="step", **hidden)  # pyright: ignore
@@ -74,18 +82,12 @@ def fit(trainer: Any, batches: Any, steps: int | None, options: Options) -> Any:
         return run.result(last=True)
 
 
-def _skip(source: Source, first: int, skipped: int, steps: int | None, path: Any) -> None:
-    """Passes over the batches that a checkpoint has seen."""
-    enough = steps is None or skipped <= steps
-    if enough and isinstance(source.origin, Iterable):
-        enough = sum(1 for _ in itertools.islice(source, skipped)) == skipped
-    if not enough:
-        raise ValueError(
-            f"{path} holds step {first + skipped}, which is past the end of this `fit`. Give one "
-            "`fit` all the batches of the run, for all epochs, or use another path for a new run."
-        )
-    if skipped and jax.process_index() == 0:
-        tqdm.write(f"funcnets: resuming from step {first + skipped} of {path}", sys.stderr)
+def _past_the_end(path: Any, steps: int) -> ValueError:
+    return ValueError(
+        f"{path} holds step {steps}, which is past the end of this `fit`. To resume, give one "
+        "`fit` the batches of all epochs, or take `trainer = fn.load(path, trainer)` and give it "
+        "those that are left. For a new run, use another path."
+    )
 
 
 class _Call(NamedTuple):
@@ -108,6 +110,10 @@ class _Run:
         self.setup = trainer._setup
         self.trainer = trainer if self.setup.donate else trainer._shared()
         self.steps = self.saved = trainer.steps  # that are known to be done
+        course, self.lead = trainer._past.course, source.taken - self.steps
+        course = course._replace(failed_batches=course.failed_batches + source.failed)
+        self.trainer._note(trainer._past._replace(course=course))
+        source.failed = 0
         self.calls: list[tuple[int, dict[str, np.ndarray]]] = []
         self.metrics: Callable[[], dict[str, Any]] = dict  # of the last step
         self.queue: collections.deque[Batch] = collections.deque()
@@ -140,6 +146,11 @@ class _Run:
             if calls_back and options.callback:
                 answer = signals.during(options.callback, shown := self.result(), self.metrics())
                 shown._check_lent()
+                if type(answer) is type(shown) and answer is not shown:
+                    raise TypeError(
+                        "The callback returned a new trainer, but cannot change the run. Return "
+                        "True to stop it, and call `fit` on the changed trainer."
+                    )
                 if getattr(answer, "dtype", type(answer)) == np.dtype(bool) and answer:
                     break
         self._finish()
@@ -157,8 +168,9 @@ class _Run:
 
     def stop(self, error: BaseException) -> None:
         """Saves the run, and gives the error all that is needed to go on with it."""
-        self.source.ahead.extendleft(batch.as_given() for batch in reversed(self.queue))
-        if self.source.ahead and isinstance(self.source.origin, Iterator):
+        self.source.give_back([batch.as_given() for batch in self.queue])
+        self.source.failed = self.source.taken - self.steps - self.lead
+        if isinstance(self.source.origin, Iterator):
             self.trainer._past = self.trainer._past._replace(unread=self.source)
         error.add_note(
             f"`fit` stopped after {self.steps} steps. The last good trainer is this error's "

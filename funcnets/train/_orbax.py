@@ -16,15 +16,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._files import Checkpoint, check_version, damaged, sync
-from ._tensors import VERSION, Contents, Stored, Tensor, contents_for
+from ._files import Checkpoint, Course, check_version, course_in, damaged, header_of, sync
+from ._tensors import Contents, Stored, Tensor, contents_for
 
 _PREFIX = "funcnets-"  # format 1 has none
 _SUBFOLDER = re.compile(f"({_PREFIX})?([0-9]+)")
 _OURS = "arrays", "_CHECKPOINT_METADATA", "commit_success.txt", "index"
 
 
-def write(path: pathlib.Path, stored: list[Stored], is_trainer: bool) -> str:
+def write(path: pathlib.Path, stored: list[Stored], course: Course | None) -> str:
     """Returns the stamp."""
     ocp = import_orbax()
     if path.is_file():
@@ -39,8 +39,8 @@ def write(path: pathlib.Path, stored: list[Stored], is_trainer: bool) -> str:
         {"names": names, "depth": depth, "kind": kind, "shape": x.shape, "dtype": x.dtype.name}
         for names, depth, (x, kind) in stored
     ]
-    index = {"funcnets": VERSION, "content": "trainer" if is_trainer else "tree", "leaves": leaves}
-    index["stamp"] = uuid.uuid4().hex  # the first process's is written
+    # The first process's stamp is the one that is written.
+    index = {**header_of(course), "leaves": leaves, "stamp": uuid.uuid4().hex}
     items = ocp.args.Composite(arrays=ocp.args.PyTreeSave(arrays), index=ocp.args.JsonSave(index))
 
     earlier = saves(path)
@@ -70,10 +70,10 @@ def read(path: pathlib.Path) -> Iterator[Checkpoint]:
     folder = saves(path)[-1]
     index = _index(folder)
     with damaged(path):
-        version, is_trainer = index["funcnets"], index["content"] == "trainer"
+        version = index["funcnets"]
     version = check_version(path, version)
     with damaged(path):
-        stored = list(map(_described, index["leaves"]))
+        stored, course = list(map(_described, index["leaves"])), course_in(index)
         names = dict.fromkeys(name for leaf in stored for name in leaf.names)
     arrays: dict[str, Any] = {}  # those that have been read
 
@@ -82,7 +82,7 @@ def read(path: pathlib.Path) -> Iterator[Checkpoint]:
         targets = {tuple(leaf.names): leaf.tensor.array for leaf in wanted}
         # A trainer's counts and flags are taken by name, and are small.
         is_count = lambda x: x.tensor.array.ndim == x.depth and x.tensor.array.dtype.kind in "bi"
-        is_needed = lambda x: not needed.isdisjoint(x.names) or (is_trainer and is_count(x))
+        is_needed = lambda x: not needed.isdisjoint(x.names) or (course and is_count(x))
         hows = {
             str(i): _how(leaf.tensor.array, targets.get(tuple(leaf.names)))
             for i, leaf in enumerate(stored)
@@ -98,7 +98,7 @@ def read(path: pathlib.Path) -> Iterator[Checkpoint]:
             ]
             return contents_for(filled, wanted)._replace(version=version)
 
-    yield Checkpoint(names, is_trainer, version, index.get("stamp", folder.name), contents)
+    yield Checkpoint(names, course, version, index.get("stamp", folder.name), contents)
 
 
 def _described(leaf: dict[str, Any]) -> Stored:

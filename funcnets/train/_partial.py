@@ -12,6 +12,7 @@ from ._names import Name, joined, parts_of, starts_of
 from ._tensors import Contents, Stored, Tensor, is_array
 
 _BASE = "base_module"  # the field in which an adapter holds its layer
+_OWN = "lora_a", "lora_b"  # its other fields, which a file may have alone
 _MOST_NAMED = 6
 
 
@@ -57,10 +58,10 @@ def _through_adapters(saved: Collection[str], wanted: Collection[str]) -> dict[s
 def _adapters(names: Collection[str]) -> collections.Counter[Name]:
     """How many adapters each layer is under."""
     depths: collections.Counter[Name] = collections.Counter()
-    for parts in (parts_of(name) for name in names if _BASE in name):
-        if _BASE in parts:
-            layer = parts[: parts.index(_BASE)]
-            depths[layer] = max(depths[layer], parts.count(_BASE))
+    for parts in (parts_of(name) for name in names if _BASE in name or name.endswith(_OWN)):
+        if depth := parts.count(_BASE) + (parts[-1] in _OWN):
+            layer = parts[: parts.index(_BASE) if _BASE in parts else -1]
+            depths[layer] = max(depths[layer], depth)
     return depths
 
 

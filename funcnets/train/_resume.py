@@ -37,7 +37,7 @@ def resume(path: str | os.PathLike[str], trainer: Any) -> Any:
     if not is_taken(path):
         return trainer
     with opened(path) as checkpoint:
-        if not checkpoint.is_trainer or "steps" not in checkpoint.names:
+        if not checkpoint.course or "steps" not in checkpoint.names:
             raise ValueError(f"{path} is not a trainer's checkpoint. Use another path, to keep it.")
         steps = _steps(checkpoint)
         if steps <= trainer.steps and checkpoint.stamp in trainer._past.stamps.values():
@@ -61,7 +61,8 @@ def save_run(path: str | os.PathLike[str], trainer: Any) -> None:
         with opened(path) as checkpoint:
             if checkpoint.stamp not in trainer._past.stamps.values():
                 raise FileExistsError(
-                    f"Another run has written to {path} since this one began. Give each its own."
+                    f"Another run, or a call of `fn.save`, has written to {path} since this run "
+                    "began. Give each its own path."
                 )
     save(path, trainer)
 

@@ -16,8 +16,18 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from ._files import Checkpoint, check_version, damaged, of_another_kind, start_of, sync
-from ._tensors import VERSION, Contents, Stored, Tensor, by_name
+from ._files import (
+    Checkpoint,
+    Course,
+    check_version,
+    course_in,
+    damaged,
+    header_of,
+    of_another_kind,
+    start_of,
+    sync,
+)
+from ._tensors import Contents, Stored, Tensor, by_name
 
 # What safetensors can give back as NumPy. We store other types as their bytes.
 _NATIVE = {"bool", "bfloat16", "float16", "float32", "float64", "complex64"} | {
@@ -37,7 +47,7 @@ _NARROW = {
 _INDEX = ".safetensors.index.json"
 
 
-def write(path: pathlib.Path, stored: list[Stored], is_trainer: bool) -> str:
+def write(path: pathlib.Path, stored: list[Stored], course: Course | None) -> str:
     """Returns the stamp."""
     arrays, notes = {}, {}
     for name, (array, kind) in (pair for leaf in stored for pair in by_name(leaf)):
@@ -46,8 +56,7 @@ def write(path: pathlib.Path, stored: list[Stored], is_trainer: bool) -> str:
         if (dtype := _name(array.dtype)) not in _NATIVE:
             notes[name]["dtype"], array = dtype, array[..., None].view(np.uint8)
         arrays[name] = array
-    content = "trainer" if is_trainer else "tree"
-    metadata = {"funcnets": str(VERSION), "content": content, "tensors": json.dumps(notes)}
+    metadata = header_of(course) | {"tensors": json.dumps(notes)}
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         partial.touch()
@@ -80,9 +89,10 @@ def read(path: pathlib.Path) -> Iterator[Checkpoint]:
             file = _File(path, stack)
             tensors, metadata = _Tensors(dict.fromkeys(file.names, file)), file.metadata
         version = int(metadata["funcnets"]) if "funcnets" in metadata else None
-        is_trainer = metadata.get("content") == "trainer" and version is not None
+        with damaged(path):
+            course = course_in(metadata)
         contents = Contents(tensors, {}, version)
-        yield Checkpoint(tensors.files, is_trainer, version, _stamp(metadata), lambda _: contents)
+        yield Checkpoint(tensors.files, course, version, _stamp(metadata), lambda _: contents)
 
 
 def _candidates(folder: pathlib.Path) -> list[pathlib.Path]:

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 
@@ -12,6 +12,8 @@ class Source(Iterator[Any]):
     def __init__(self, origin: Iterable[Any] | Callable[[int], Any], step: int):
         self.origin = origin
         self.ahead: collections.deque[Any] = collections.deque()
+        self.taken = 0  # and not given back
+        self.failed = 0  # of those, how many made no step, and are not in any trainer's course yet
         is_function = not isinstance(origin, Iterable)
         self._rest = map(origin, itertools.count(step)) if is_function else iter(origin)
 
@@ -20,5 +22,11 @@ class Source(Iterator[Any]):
         if not self.ahead:  # in one call, so that no signal comes between taking and keeping it
             self.ahead.extend(itertools.islice(self._rest, 1))
 
+    def give_back(self, batches: Sequence[Any]) -> None:
+        self.ahead.extendleft(reversed(batches))
+        self.taken -= len(batches)
+
     def __next__(self) -> Any:
-        return self.ahead.popleft() if self.ahead else next(self._rest)
+        batch = self.ahead.popleft() if self.ahead else next(self._rest)
+        self.taken += 1
+        return batch

@@ -30,10 +30,18 @@ class State(NamedTuple):
     moments: Fixed  # a Moments for each part of `opt_state` that is shaped like the parameters
 
 
+class Course(NamedTuple):
+    """What happened in a run that its state does not show. A checkpoint has it."""
+
+    failed_batches: int = 0  # that the run went on after
+    tuned: bool = False  # by `with_opt_state`
+
+
 class Past(NamedTuple):
     """What a trainer hands on to those that follow from it, beside its state."""
 
     stamps: Mapping[pathlib.Path, str] = {}  # of the checkpoints that hold it or an ancestor
+    course: Course = Course()
     unread: Source | None = None  # has the batches that a stopped `fit` read ahead
 
 

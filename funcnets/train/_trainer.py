@@ -184,7 +184,9 @@ class Trainer(Saved, Generic[Model]):
         self._lent = ()
         state = self._state()
         state = state._replace(opt_state=shaped_like(state.opt_state, opt_state))
-        return self._follower(Arrays(split(state)[0]), None)
+        tuned = self._follower(Arrays(split(state)[0]), None)
+        tuned._note(self._past._replace(course=self._past.course._replace(tuned=True)))
+        return tuned
 
     def __copy__(self, *_: Any) -> "Trainer[Model]":
         copy = self._shared()

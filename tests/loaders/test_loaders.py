@@ -38,7 +38,7 @@ LOADERS = {
     "datasets, streamed": lambda: table().to_iterable_dataset().iter(SIZE),
     **{
         f"datasets, as {form}": lambda form=form: table().with_format(form).iter(SIZE)
-        for form in ("numpy", "torch", "jax")
+        for form in ("numpy", "torch", "jax", "pandas", "arrow")
     },
     "datasets in PyTorch": lambda: torch.utils.data.DataLoader(table().with_format("torch"), SIZE),
 }
