@@ -7,9 +7,18 @@ from typing import TYPE_CHECKING, Any
 import jax as _jax  # noqa: F401
 
 from . import nn
-from .containers import Bank, Id, Rolled, bank_id, roll, unstack
-from .loops import Anderson, Result, Stack, Static, fixed_point, fold, repeat, scan, while_loop
-from .train import Loss, Trainer, freeze, load, per_layer, save, shard, summary, unfreeze
+from .checkpoint import load, save
+from .containers import summary, unstack
+from .containers.bank import Bank, Id, bank_id
+from .containers.roll import Rolled, roll
+from .containers.stack import Stack
+from .engine import Static
+from .loops import fold, repeat, scan
+from .loops.fixed_point import Anderson, fixed_point
+from .loops.while_loop import Result, while_loop
+from .optim import freeze, per_layer, unfreeze
+from .train import Trainer, shard
+from .train.step import Loss
 
 if TYPE_CHECKING:
     from . import flax as flax

@@ -1,6 +1,7 @@
 """Plants faults in a copy of funcnets, one at a time: `python -m funcnets.testing` must catch each.
 
-Run it as `python -m tests.faults`. To save time, it runs only the row that should fail.
+Run it as `python -m tests.faults`. To save time, it runs only the row that should fail. A fault
+whose text is no longer in the source counts as missed.
 """
 
 import pathlib
@@ -21,151 +22,141 @@ class Fault(NamedTuple):
 
 
 FAULTS = {
-    "one key for all steps": Fault(
-        "scan", "loops/_engine.py", "fold_in(key, i)", "fold_in(key, 0)"
-    ),
-    "reverse is ignored": Fault(
-        "scan", "loops/_execute.py", "reverse=layout.reverse)", "reverse=False)"
-    ),
+    "one key for all steps": Fault("scan", "_engine.py", "key_at(key, i)", "key_at(key, 0)"),
+    "reverse is ignored": Fault("scan", "_execute.py", "reverse=layout.reverse)", "reverse=False)"),
     "keys follow the running order": Fault(
-        "repeat", "loops/_execute.py", "i - 1 if layout.reverse else i + 1", "i + 1"
+        "repeat", "_execute.py", "i - 1 if layout.reverse else i + 1", "i + 1"
     ),
     "outputs of segments out of order": Fault(
-        "scan", "loops/_execute.py", "collected[::-1] if layout.reverse else collected", "collected"
+        "scan", "_execute.py", "collected[::-1] if layout.reverse else collected", "collected"
     ),
     "grad_steps is off by one": Fault(
-        "repeat", "loops/_repeat.py", "max(n - grad_steps, 0)", "max(n - grad_steps - 1, 0)"
+        "repeat", "_repeat.py", "max(n - grad_steps, 0)", "max(n - grad_steps - 1, 0)"
     ),
     "grad_steps is ignored for a traced count": Fault(
-        "repeat", "loops/_repeat.py", '"grad_steps": grad_steps', '"grad_steps": None'
+        "repeat", "_repeat.py", '"grad_steps": grad_steps', '"grad_steps": None'
     ),
     "a traced count is one short": Fault(
-        "repeat", "loops/_repeat.py", "jnp.minimum(n, cap)", "jnp.minimum(n, cap - 1)"
+        "repeat", "_repeat.py", "jnp.minimum(n, cap)", "jnp.minimum(n, cap - 1)"
     ),
     "nested remat drops the remainder": Fault(
-        "scan", "loops/_plan.py", "((whole, block), (remainder, None))", "((whole, block),)"
+        "scan", "_plan.py", "((whole, block), (remainder, None))", "((whole, block),)"
     ),
-    "one padded step runs": Fault("scan", "loops/_execute.py", "i < valid", "i <= valid"),
+    "one padded step runs": Fault("scan", "_execute.py", "i < valid", "i <= valid"),
     "padding reaches the gradient": Fault(
-        "scan", "loops/_op.py", "return choose(active, x, lender[None])", "return x"
+        "scan", "_arrays.py", "return choose(active, x, lender[None])", "return x"
     ),
     "a switch runs in the wrong order": Fault(
         "static",
-        "loops/_execute.py",
+        "_execute.py",
         "np.array(piece.order[::-1] if layout.reverse else piece.order,",
         "np.array(piece.order[1:] + piece.order[:1],",
     ),
     "static runs ignore reverse": Fault(
-        "static", "loops/_xs.py", "runs[::-1] if reverse else runs", "runs"
+        "static", "_xs.py", "runs[::-1] if reverse else runs", "runs"
     ),
     "stale code for another trace": Fault(
-        "stack", "loops/_program.py", "(differentiable, identities, settings)", "(differentiable,)"
+        "stack", "_program.py", "(differentiable, identities, settings)", "(differentiable,)"
     ),
     "layers share the first one's floats": Fault(
-        "stack", "loops/_layers.py", "if len(set(map(repr, values))) == 1 else", "if values else"
+        "stack", "_layers.py", "if len(set(map(repr, values))) == 1 else", "if values else"
     ),
     "a slice keeps the order": Fault(
         "stack",
-        "loops/_stack.py",
+        "_stack.py",
         "lambda a: a[index]",
         "lambda a: a[:: abs(index.step or 1)]",
     ),
     "layers are built from other keys": Fault(
         "layers",
-        "loops/_build.py",
+        "_build.py",
         "lambda: [jax.random.split(key, n)]",
         "lambda: [jax.random.split(key, n)[::-1]]",
     ),
     "statistics are not updated": Fault(
         "layers",
-        "loops/_stack.py",
+        "_stack.py",
         "collect(self, step, x, self, key) if",
         "(collect(self, step, x, self, key)[0], self) if",
     ),
-    "roll restarts its keys": Fault(
-        "roll", "containers/_roll.py", "offset + positions", "positions - start"
-    ),
+    "roll restarts its keys": Fault("roll", "_roll.py", "offset + positions", "positions - start"),
     "an index is clamped": Fault(
-        "indices", "tree/_index.py", '"fill" if eqx.is_inexact_array(array) else "clip"', '"clip"'
+        "indices", "_index.py", '"fill" if eqx.is_inexact_array(array) else "clip"', '"clip"'
     ),
     "a negative position wraps": Fault(
         "indices",
-        "containers/_names.py",
+        "_directory.py",
         "fill_value=len(self.names), wrap_negative_indices=False",
         "fill_value=len(self.names)",
     ),
     "an unknown id is an entry": Fault(
         "indices",
-        "containers/_names.py",
+        "_directory.py",
         "len(self.members[group])).min",
         "len(self.members[group]) - 1).min",
     ),
-    "examples of a bank share a key": Fault(
-        "bank", "containers/_bank.py", "jax.random.fold_in(key, i)", "key"
-    ),
+    "examples of a bank share a key": Fault("bank", "_bank.py", "key_at(key, i)", "key"),
     "an unused entry moves": Fault(
-        "sparse_training", "train/_entries.py", "gradients[path] != 0, False", "True, False"
+        "sparse_training", "_entries.py", "gradients[path] != 0, False", "True, False"
     ),
     "entries share the core's count": Fault(
         "sparse_training",
-        "train/_vectorise.py",
+        "_evaluation.py",
         "owner in self.counts and operand.node in self._from_counts",
         "False",
     ),
     "an entry's schedule follows its own count": Fault(
         "sparse_training",
-        "train/_counts.py",
+        "_counts.py",
         "tuple(counts[path[:-1]])",
         "sum(map(tuple, counts.values()), ())",
     ),
     "a mask sees a sample": Fault(
         "bank_training",
-        "train/_sample.py",
+        "_sample.py",
         "return functools.wraps(value)(functools.partial(self._call, value))",
         "return value",
     ),
     "entries share their noise": Fault(
         "bank_training",
-        "train/_graph.py",
+        "_graph.py",
         "[Value(node, 0, row) for row in rows]",
         "[Value(node, 0, 0) for row in rows]",
     ),
     "layers of different labels change places": Fault(
-        "bank_training", "train/_vectorise.py", "order = np.argsort(", "order = np.sort("
+        "bank_training", "_evaluation.py", "order = np.argsort(", "order = np.sort("
     ),
     "a repeated id loses its step": Fault(
         "sparse_training",
-        "train/_entries.py",
+        "_entries.py",
         "else _unique(rows, level.size)",
         "else jnp.sort(rows)",
     ),
     "the global norm is a layer's": Fault(
-        "training", "train/_graph.py", "jnp.sum(x, dtype=x.dtype)", "jnp.max(x)"
+        "training", "_graph.py", "jnp.sum(x, dtype=x.dtype)", "jnp.max(x)"
     ),
-    "an update in the loop reads the first layer": Fault(
-        "steps",
-        "train/_move.py",
-        "lax.dynamic_slice_in_dim(x, i, 1,",
-        "lax.dynamic_slice_in_dim(x, 0 * i, 1,",
+    "a large step is never taken": Fault(
+        "steps", "_step.py", "lax.cond(taken, ", "lax.cond(False, "
     ),
-    "packed arrays change places": Fault(
-        "steps",
-        "train/_layout.py",
-        "[state[i] for i in packing.indices]",
-        "[state[i] for i in packing.indices[::-1]]",
+    "a step overwrites what it was given": Fault(
+        "steps", "_buffers.py", "if in_place and not self._own.issuperset(changed)", "if False"
     ),
-    "a step reads its spare arrays": Fault(
-        "steps", "train/_arrays.py", "call(old, [flat", "call(spare[: len(old)] or old, [flat"
+    "the tape replays from the wrong snapshot": Fault(
+        "while_loop", "_tape.py", "self._slots.of(start))", "self._slots.of(start + 1))"
     ),
     "frozen layers train": Fault(
-        "training", "train/_freeze.py", "p: ~frozen_layers(x,", "p: True | frozen_layers(x,"
+        "training", "_trainable.py", "p: ~frozen_layers(x,", "p: True | frozen_layers(x,"
     ),
 }
 
 
 def is_caught(fault):
     with tempfile.TemporaryDirectory() as folder:
-        file = shutil.copytree(PACKAGE, pathlib.Path(folder, "funcnets")) / fault.file
+        package = shutil.copytree(PACKAGE, pathlib.Path(folder, "funcnets"))
+        files = [file for file in package.rglob(fault.file) if fault.right in file.read_text()]
+        if len(files) != 1:
+            return False
+        (file,) = files
         file.write_text(file.read_text().replace(fault.right, fault.wrong))
         command = [
             sys.executable,

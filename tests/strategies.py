@@ -1,5 +1,7 @@
 """Generated cases that only our own tests need, beside those of `funcnets.testing`."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 
 from funcnets.testing import strategies
 from funcnets.testing._check import total
+from funcnets.testing._programs import TRANSFORMS
 
 from .reference import KEY
 
@@ -16,35 +19,15 @@ lengths = st.sampled_from([0, 1, 2, 3, 5, 6, 7])
 keys = st.sampled_from([None, KEY, jax.random.PRNGKey(1)])
 
 
-def _jvp(f):
-    def tangent(x):
-        floats = lambda x: eqx.filter(f(x), eqx.is_inexact_array)
-        return jax.jvp(floats, (x,), (jnp.cos(x),))
-
-    return tangent
-
-
-def _vmap(f):
-    return lambda x: eqx.filter_vmap(lambda x: eqx.filter(f(x), eqx.is_array))(
-        jnp.stack([x, -x / 2])
-    )
-
-
-# Each maps a function of one array to another.
-TRANSFORMS = {
-    "jit": lambda f: eqx.filter_jit(lambda x: f(x)),
-    "grad": lambda f: jax.value_and_grad(lambda x: total(f(x))),
-    "jvp": _jvp,
-    "vmap": _vmap,
-    "remat": lambda f: eqx.filter_checkpoint(lambda x: f(x)),
-}
 nestings = st.lists(st.sampled_from(list(TRANSFORMS)), max_size=3)
 
 
 def transformed(f, names):
+    """`f(x)`, and a number that follows from all of it under the kit's transforms."""
+    body = lambda x, w, tag, key: w + (jnp.cos(x) * total(f(x)) / 8).astype(x.dtype)
     for name in names:
-        f = TRANSFORMS[name](f)
-    return f
+        body = functools.partial(TRANSFORMS[name], strategies.Program(name), True, body)
+    return lambda x: (f(x), body(x, jnp.sin(x), 0, KEY) if names else None)
 
 
 def numbers_as_arrays(tree):

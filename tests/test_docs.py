@@ -11,6 +11,8 @@ import pytest
 
 import funcnets as fn
 
+from .reference import import_nnx
+
 ROOT = pathlib.Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -21,7 +23,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 )
 def test_page(page, tmp_path):
     if "import nnx" in page.read_text():
-        pytest.importorskip("flax.nnx", exc_type=ImportError)
+        import_nnx()
     script = tmp_path / f"{page.stem}.py"
     script.write_text("\n".join(BLOCK.findall(page.read_text())))
     with jax.numpy_rank_promotion("allow"):
@@ -41,7 +43,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_faq_quotes_errors_as_they_are_worded():
-    trees = (ast.parse(file.read_text()) for file in ROOT.glob("funcnets/*/*.py"))
+    trees = (ast.parse(file.read_text()) for file in ROOT.glob("funcnets/**/*.py"))
     texts = [
         str(node.value)
         for tree in trees

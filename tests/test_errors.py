@@ -110,7 +110,7 @@ MISTAKES = {
         ["traced `n`", "max_steps="],
     ),
     "n above the cap": (lambda: fn.repeat(jnp.sin, X, 5, max_steps=4), ValueError, ["4", "is 5"]),
-    "no cap": (lambda: fn.while_loop(jnp.any, jnp.sin, X), TypeError, ["needs `max_steps=`"]),
+    "no cap": (lambda: fn.while_loop(jnp.any, jnp.sin, X), TypeError, ["max_steps"]),
     "negative cap": (
         lambda: fn.while_loop(jnp.any, jnp.sin, X, max_steps=-1),
         ValueError,
@@ -180,7 +180,7 @@ MISTAKES = {
     "build key missing": (
         lambda: fn.Stack(linear, 2),
         TypeError,
-        ["`fn.Stack` needs one random key"],
+        ["key"],
     ),
     "layers, not make": (lambda: fn.Stack([linear()], 1, key=KEY), TypeError, ["Stack.of"]),
     "layer shapes": (

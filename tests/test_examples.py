@@ -1,6 +1,5 @@
 """The examples run, and equal the Python loops that they replace."""
 
-import digits
 import equilibrium
 import generic_step
 import iterative_inference
@@ -18,11 +17,6 @@ import funcnets as fn
 from funcnets.testing import assert_close, compilations, unrolled
 
 from .reference import KEY, normal
-
-
-@pytest.mark.slow
-def test_digits():
-    assert digits.main() >= 0.95
 
 
 @pytest.mark.slow

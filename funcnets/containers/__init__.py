@@ -1,18 +1,5 @@
-"""Containers built from stacks."""
+"""Stacks, banks and rolled lists, and what walks through all three."""
 
-from ._bank import Bank, bank_id, bank_of_groups, banks_in
-from ._names import Id, make_id
-from ._roll import Rolled, roll
+from ._levels import LAYERS, Level, Levels, entry_levels, survey
+from ._summary import summary
 from ._unstack import unstack
-
-__all__ = [
-    "Bank",
-    "Id",
-    "Rolled",
-    "bank_id",
-    "bank_of_groups",
-    "banks_in",
-    "make_id",
-    "roll",
-    "unstack",
-]

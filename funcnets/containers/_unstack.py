@@ -3,9 +3,9 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
-from ..loops import Stack
-from ._bank import Bank
-from ._roll import Rolled
+from .bank import Bank
+from .roll import Rolled
+from .stack import Stack
 
 
 def unstack(tree: PyTree) -> PyTree:

@@ -16,11 +16,11 @@ from jaxtyping import PyTree
 from .. import nn
 from ..tree import unwrap
 from ._definition import is_linen
-from ._plan import Plan
-from ._port import Ported, layers_of
-from ._record import Call, Recording, record_flax, record_ours
+from ._plan import Pairing
+from ._port import Ported, layer_arrays
+from ._record import RecordedCall, Observed, record_flax, record_ours
 from ._rules import Rule, Rules, parts_of
-from ._source import Parts, Source, spelling
+from ._source import FlaxPath, Source, spelling
 from ._wrap import Wrapped, wrap
 
 _call = lambda model, *args: model(*args)
@@ -75,7 +75,7 @@ def compare(
     if is_linen(original) and original.scope is None:
         raise TypeError("A Linen module needs its variables: pass `wrap(module, variables)`.")
     original = original if isinstance(original, Wrapped) else wrap(original)
-    plan = Plan(model, Source(original), names := Rules(rules, axis), ignore)
+    plan = Pairing(model, Source(original), names := Rules(rules, axis), ignore)
     plan.check("compare")
     ours = record_ours(eqx.nn.inference_mode(model), lambda model: run(model, *args))
     theirs = record_flax(eqx.nn.inference_mode(original), lambda model: run_flax(model, *args))
@@ -111,11 +111,11 @@ def compare(
 
 
 def _first_divergence(
-    ours: Recording, theirs: Recording, twin: Mapping[Parts, Parts], rtol: float
+    ours: Observed, theirs: Observed, twin: Mapping[FlaxPath, FlaxPath], rtol: float
 ) -> tuple[str | None, str | None]:
     """Pairs the nth call of one of Flax's layers with the nth of ours that stand for it."""
     counts = collections.Counter(twin[call.path] for call in ours.calls if call.path in twin)
-    by_path: dict[Parts, list[tuple[int, Call]]] = collections.defaultdict(list)
+    by_path: dict[FlaxPath, list[tuple[int, RecordedCall]]] = collections.defaultdict(list)
     for position, call in enumerate(theirs.calls):
         by_path[call.path].append((position, call))
     queues = {path: iter(calls) for path, calls in by_path.items() if len(calls) == counts[path]}
@@ -142,7 +142,9 @@ def _first_divergence(
     return None, None
 
 
-def _unequal_calls(ours: Recording, theirs: Recording, twin: Mapping[Parts, Parts]) -> str | None:
+def _unequal_calls(
+    ours: Observed, theirs: Observed, twin: Mapping[FlaxPath, FlaxPath]
+) -> str | None:
     own = collections.Counter(twin.get(call.path) for call in ours.calls)
     other = collections.Counter(call.path for call in theirs.calls)
     for path, flax in twin.items():
@@ -151,9 +153,9 @@ def _unequal_calls(ours: Recording, theirs: Recording, twin: Mapping[Parts, Part
             return f"{calls}, but we call {_ours(path)} {own[flax]}"
 
 
-def _weights(model: PyTree, plan: Plan, rtol: float) -> Iterator[str]:
+def _weights(model: PyTree, plan: Pairing, rtol: float) -> Iterator[str]:
     ported = Ported(plan)
-    for name, array in layers_of(model):
+    for name, array in layer_arrays(model):
         if name in ported and not _error(array, expected := ported[name].array) <= rtol:
             same = (n for n in ported if n != name and _error(array, ported[n].array) == 0)
             how = "differs from"
@@ -164,7 +166,9 @@ def _weights(model: PyTree, plan: Plan, rtol: float) -> Iterator[str]:
             yield f"`{name}` {how} Flax's `{'/'.join(plan.links[name].path)}`"
 
 
-def _settings(ours: Recording, theirs: Recording, twin: Mapping[Parts, Parts]) -> Iterator[str]:
+def _settings(
+    ours: Observed, theirs: Observed, twin: Mapping[FlaxPath, FlaxPath]
+) -> Iterator[str]:
     stacked = collections.defaultdict(list)  # the layers of a stack are one module
     for path in twin:
         stacked[id(ours.modules[path])].append(path)
@@ -202,12 +206,14 @@ def _comparable(name: str, value: Any) -> Any:
 
 
 class _Dropout(NamedTuple):
-    path: Parts
+    path: FlaxPath
     rate: float
-    after: tuple[Parts, int] | None  # Flax's layer that ran last, and how often it has by then
+    after: tuple[FlaxPath, int] | None  # Flax's layer that ran last, and how often it has by then
 
 
-def _dropout(ours: Recording, theirs: Recording, twin: Mapping[Parts, Parts]) -> Iterator[str]:
+def _dropout(
+    ours: Observed, theirs: Observed, twin: Mapping[FlaxPath, FlaxPath]
+) -> Iterator[str]:
     """Dropout has no arrays to be paired by, so it is paired by the layer that it follows."""
     sides = _dropouts(ours, twin), _dropouts(theirs, {path: path for path in twin.values()})
     differ = lambda a, b: not (a and b and np.isclose(a.rate, b.rate))
@@ -225,7 +231,7 @@ def _dropout(ours: Recording, theirs: Recording, twin: Mapping[Parts, Parts]) ->
                     yield f"{where or there}, but {'Flax has' if own else 'we have'} none there"
 
 
-def _dropouts(side: Recording, in_flax: Mapping[Parts, Parts]) -> list[_Dropout]:
+def _dropouts(side: Observed, in_flax: Mapping[FlaxPath, FlaxPath]) -> list[_Dropout]:
     found, after, calls = [], None, collections.Counter()
     for call in side.calls:
         module = side.modules[call.path]
@@ -238,7 +244,7 @@ def _dropouts(side: Recording, in_flax: Mapping[Parts, Parts]) -> list[_Dropout]
     return [x for x in found if x.rate]
 
 
-def _rate(rate: Any, path: Parts) -> float:
+def _rate(rate: Any, path: FlaxPath) -> float:
     """A stack holds one rate for all its layers, or one for each."""
     rates = np.ravel(getattr(rate, "values", unwrap(rate)))
     layers = [int(part) for part in path if part.isdecimal()]
@@ -260,9 +266,9 @@ def _error(ours: Any, theirs: Any) -> float:
     return min(float(np.abs(ours[finite] - theirs[finite]).max(initial=0)) / float(largest), 1e30)
 
 
-def _ours(path: Parts) -> str:
+def _ours(path: FlaxPath) -> str:
     return f"`{'.'.join(path)}`" if path else "the model"
 
 
-def _theirs(path: Parts) -> str:
+def _theirs(path: FlaxPath) -> str:
     return f"`{'/'.join(path)}`" if path else "model"

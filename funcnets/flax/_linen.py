@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from ..loops import refuse_derivative
+from ..tracing import refuse_derivative
 from ..tree import is_traced
 from ._definition import Call, Collections, Definition, is_linen
 

@@ -4,7 +4,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..loops import trace
+from ..tracing import trace
 from ..tree import fingerprint, split
 from ._definition import Call, Collections, Definition
 from ._writes import first_written

@@ -12,15 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from ..train import Trainer, is_array, listed, named_leaves
+from ..checkpoint import listed, named_leaves
+from ..train import Trainer
+from ..tree import is_array
 from ._rules import Match, Rules, parts_of
-from ._source import Parts, Source, is_passing, spelling
+from ._source import FlaxPath, Source, is_passing, spelling
 
 
 class Link(NamedTuple):
     """Where one layer's array lies in one of Flax's."""
 
-    path: Parts
+    path: FlaxPath
     row: int | None  # in a scan's axes, taken as one
     axes: range
     change: Callable[[Any], Any] | None
@@ -39,12 +41,12 @@ class Link(NamedTuple):
 
 class _Wanted(NamedTuple):
     name: str
-    parts: Parts  # within the model
+    parts: FlaxPath  # within the model
     layer: tuple[int, ...]
     kind: Any
 
 
-class Plan:
+class Pairing:
     """`links` has our arrays by their names in a checkpoint."""
 
     def __init__(self, ours: PyTree, source: Source, rules: Rules, ignore: Iterable[str]):
@@ -70,7 +72,7 @@ class Plan:
         self.model = {
             name: path for name, path in reversed(source.model) if path not in self.left_out
         }
-        wanted: dict[Parts, list[_Wanted]] = collections.defaultdict(list)
+        wanted: dict[FlaxPath, list[_Wanted]] = collections.defaultdict(list)
         for name, kind in kinds.items():
             if found := self._find(name, kind):
                 wanted[found[0]].append(found[1])
@@ -104,7 +106,7 @@ class Plan:
                 f"parts in `rules`, and what may be left out in `ignore`.{listed(lines)}"
             )
 
-    def _find(self, name: str, kind: Any) -> tuple[Parts, _Wanted] | None:
+    def _find(self, name: str, kind: Any) -> tuple[FlaxPath, _Wanted] | None:
         section, _, rest = name.partition(".") if self.is_trainer else ("model", "", name)
         source, parts, prefixes = self.source, (), [("step",)]
         if section == "model":
@@ -138,7 +140,7 @@ class Plan:
             sought = "/".join([*prefixes[0], self.rules.shown(parts) if parts else ""])
             self.missing.append((name, sought.strip("/"), kind.shape))
 
-    def _ignores_theirs(self, path: Parts) -> bool:
+    def _ignores_theirs(self, path: FlaxPath) -> bool:
         """In the optimiser's state, the model's paths may start anywhere."""
         starts = (
             range(len(path))
@@ -147,7 +149,7 @@ class Plan:
         )
         return self._ignores(*("/".join(path[start:]) for start in starts if start >= 0))
 
-    def _link(self, path: Parts, wanted: list[_Wanted]) -> None:
+    def _link(self, path: FlaxPath, wanted: list[_Wanted]) -> None:
         array, theirs = self.source.arrays[path], "/".join(path)
         layers = {x.layer for x in wanted}
         lengths = [max(column) + 1 for column in zip(*layers, strict=False)]

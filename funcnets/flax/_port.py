@@ -9,11 +9,13 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from ..train import Contents, Filler, Stored, Tensor, by_name, is_array, named_leaves, restore
-from ._plan import Plan
+from ..checkpoint import Filler, named_leaves, restore
+from ..checkpoint.files import Contents, Stored, Tensor, by_name
+from ..tree import is_array
+from ._plan import Pairing
 from ._read import read_checkpoint
 from ._rules import Rule, Rules
-from ._source import Parts, Source, replaced
+from ._source import FlaxPath, Source, replaced
 
 Like = TypeVar("Like")
 
@@ -38,7 +40,7 @@ def port(
     >>> fn.flax.port(like, variables, {"blocks": "ScanDense_0"})["blocks"](jnp.ones(2)).tolist()
     [8.0, 8.0]
     """
-    plan = Plan(
+    plan = Pairing(
         like,
         Source(read_checkpoint(source) if isinstance(source, (str, os.PathLike)) else source),
         Rules(rules, axis),
@@ -70,10 +72,10 @@ def export(
     3.0
     """
     source = Source(like)
-    plan = Plan(model, source, Rules(rules, axis), ignore)
+    plan = Pairing(model, source, Rules(rules, axis), ignore)
     plan.check("export")
-    arrays: dict[Parts, np.ndarray] = {}
-    for name, array in layers_of(model):
+    arrays: dict[FlaxPath, np.ndarray] = {}
+    for name, array in layer_arrays(model):
         if link := plan.links.get(name):
             old = source.arrays[link.path]
             if link.path not in arrays:
@@ -89,7 +91,7 @@ def export(
 class Ported(Mapping[str, Tensor]):
     """Flax's arrays under our names. If each is read just `once`, memory is freed on the way."""
 
-    def __init__(self, plan: Plan, once: bool = False):
+    def __init__(self, plan: Pairing, once: bool = False):
         self.links, self.arrays, self.once = plan.links, plan.source.arrays, once
         self.readers = collections.Counter(link.path for link in self.links.values())
 
@@ -106,7 +108,7 @@ class Ported(Mapping[str, Tensor]):
         return len(self.links)
 
 
-def layers_of(model: PyTree) -> Iterator[tuple[str, np.ndarray]]:
+def layer_arrays(model: PyTree) -> Iterator[tuple[str, np.ndarray]]:
     for x in named_leaves(model):
         if is_array(x.leaf) and not jax.numpy.issubdtype(x.leaf.dtype, jax.dtypes.prng_key):
             for name, tensor in by_name(Stored(x.names, len(x.lengths), Tensor(x.leaf))):

@@ -13,19 +13,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..train import (
+from ..checkpoint.files import (
     damaged,
     holds_tensors,
     import_orbax,
     local_path,
     of_another_kind,
+    orbax_saves,
     read_safetensors,
-    saves,
     start_of,
 )
 from ._source import flat_parts
 
-MAX_NESTING = 100
+MAX_FILE_NESTING = 100
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3  # Flax's msgpack extension types
 _STEP = re.compile(r"(.*?)([0-9]+(?:\.[0-9]+)?)", re.DOTALL)
 _MSGPACK_DICT = re.compile(rb"[\x81-\x8f\xde\xdf]")
@@ -55,7 +55,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
 def _read(path: pathlib.Path) -> Any:
     if _is_orbax(path):
         return _orbax(path)
-    if path.is_dir() and saves(path):
+    if path.is_dir() and orbax_saves(path):
         raise ValueError(f"The folder {path} holds a checkpoint of funcnets. Read it by `fn.load`.")
     if holds_tensors(path):
         return _safetensors(path)
@@ -85,7 +85,7 @@ def _is_orbax(path: pathlib.Path) -> bool:
 
 
 def _is_step(entry: pathlib.Path) -> bool:
-    """Logs have numbers in their names too, as do saves that did not finish."""
+    """Logs have numbers in their names too, as do orbax_saves that did not finish."""
     if ".orbax-checkpoint-tmp" in entry.name:
         return False
     if entry.is_dir():
@@ -101,7 +101,7 @@ def _msgpack(path: pathlib.Path) -> Any:
             return complex(*msgpack.unpackb(data))
         if code not in (_ARRAY, _SCALAR):
             raise ValueError(f"it holds an unknown type, {code}")
-        # (shape, dtype, bytes). Reading just the first two saves a copy of the third.
+        # (shape, dtype, bytes). Reading just the first two orbax_saves a copy of the third.
         (head := msgpack.Unpacker()).feed(data[:1024])
         _, shape, dtype = head.read_array_header(), head.unpack(), jnp.dtype(head.unpack())
         start = head.tell() + {0xC4: 2, 0xC5: 3, 0xC6: 5}[data[head.tell()]]
@@ -122,7 +122,7 @@ def _safetensors(path: pathlib.Path) -> dict[str, Any]:
     with read_safetensors(path) as checkpoint:
         tensors, tree = checkpoint.contents([]).tensors, {}
         for name, (*outer, last) in flat_parts(checkpoint.names).items():
-            node = functools.reduce(_inner, outer[: MAX_NESTING + 1], tree)
+            node = functools.reduce(_inner, outer[: MAX_FILE_NESTING + 1], tree)
             node, last = (node[last], "") if last in node else (node, last)
             node[last] = tensors[name].array
     return tree
@@ -145,8 +145,8 @@ def _orbax(path: pathlib.Path) -> Any:
 
 
 def _plain(node: Any, path: pathlib.Path, depth: int) -> Any:
-    if depth > MAX_NESTING:
-        raise ValueError(f"{path} is nested more than {MAX_NESTING} deep, which is the limit.")
+    if depth > MAX_FILE_NESTING:
+        raise ValueError(f"{path} is nested more than {MAX_FILE_NESTING} deep, which is the limit.")
     if isinstance(node, (list, tuple)):
         node = dict(enumerate(node))
     if not isinstance(node, Mapping):

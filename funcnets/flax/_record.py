@@ -12,34 +12,34 @@ import numpy as np
 from jaxtyping import PyTree
 
 from .. import nn
-from ..containers import Bank
-from ..train import map_named
-from ..tree import Container, thaw
+from ..checkpoint import map_named
+from ..containers.bank import Bank
+from ..tree import Container, standing_for, thaw
 from ._definition import is_linen
 from ._rules import parts_of
-from ._source import Parts
+from ._source import FlaxPath
 from ._wrap import Wrapped, wrap
 
 
-class Call(NamedTuple):
-    path: Parts
+class RecordedCall(NamedTuple):
+    path: FlaxPath
     input: np.ndarray | None
     output: np.ndarray | None
 
 
-class Recording(NamedTuple):
+class Observed(NamedTuple):
     output: list[tuple[tuple[Any, ...], np.ndarray]]  # each array, with the dict keys on its path
-    calls: list[Call]  # in the order in which they end
-    modules: dict[Parts, Any]
+    calls: list[RecordedCall]  # in the order in which they end
+    modules: dict[FlaxPath, Any]
     padded: bool = False  # the calls are of a run with zeros for an RNN's outputs in the padding
 
 
-def record_ours(model: PyTree, run: Callable[[Any], Any]) -> Recording:
+def record_ours(model: PyTree, run: Callable[[Any], Any]) -> Observed:
     calls, paths, modules = [], [], {}
 
     def note(serial: Any, *arrays: Any) -> None:
         if np.isfinite(serial):
-            calls.append(Call(paths[int(serial)], *arrays))
+            calls.append(RecordedCall(paths[int(serial)], *arrays))
 
     def probe(named: Any) -> Any:
         if not isinstance(layer := named.leaf, _Mark):
@@ -52,7 +52,7 @@ def record_ours(model: PyTree, run: Callable[[Any], Any]) -> Recording:
         )
 
     probed = map_named(probe, _marked(thaw(model), note))
-    return Recording(_finished(run(probed)), calls, modules)
+    return Observed(_finished(run(probed)), calls, modules)
 
 
 @dataclasses.dataclass
@@ -88,25 +88,26 @@ def _probed(cls: Any) -> type:
     probed = type(cls)(
         cls.__name__, (cls,), {**fields, "__annotations__": annotations, "__call__": __call__}
     )
-    probed._plain_type = cls
-    return probed
+    return standing_for(cls, probed)
 
 
 class _FlaxCalls:
     """Flax's RNN leaves its outputs in the padding undefined. They are recorded as ours are."""
 
     def __init__(self) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[RecordedCall] = []
         self.padded = False
 
-    def finish(self, path: Parts, module: Any, args: Any, kwargs: Any, out: Any) -> Any:
+    def finish(self, path: FlaxPath, module: Any, args: Any, kwargs: Any, out: Any) -> Any:
         is_rnn = any(c.__name__ == "RNN" and "flax" in c.__module__ for c in type(module).__mro__)
         if is_rnn and kwargs.get("seq_lengths") is not None:
             self.padded, out = True, _without_padding(module, kwargs, out)
-        return _told(lambda _, *arrays: self.calls.append(Call(path, *arrays)), 0.0, args, out)
+        return _told(
+            lambda _, *arrays: self.calls.append(RecordedCall(path, *arrays)), 0.0, args, out
+        )
 
 
-def record_flax(wrapped: Wrapped, run: Callable[[Any], Any]) -> Recording:
+def record_flax(wrapped: Wrapped, run: Callable[[Any], Any]) -> Observed:
     seen, modules = _FlaxCalls(), {}
     if is_linen(module := wrapped.module):
         import flax.linen
@@ -131,7 +132,7 @@ def record_flax(wrapped: Wrapped, run: Callable[[Any], Any]) -> Recording:
         mutable = wrapped.stats.collections if wrapped.stats else ()
         output = _finished(run(wrap(module, mutable=mutable)))
     output = _finished(run(wrapped)) if seen.padded else output
-    return Recording(output, seen.calls, modules, seen.padded)
+    return Observed(output, seen.calls, modules, seen.padded)
 
 
 def _without_padding(rnn: Any, kwargs: Any, out: Any) -> Any:

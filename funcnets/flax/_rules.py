@@ -6,7 +6,7 @@ import urllib.parse
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ._source import Parts, spelling
+from ._source import FlaxPath, spelling
 
 Rule = str | Callable[[Any], str] | tuple[str, Callable[[Any], Any]]
 # Fields that only funcnets has: a BatchNorm's `stats`, and those of a wrapped module.
@@ -15,7 +15,7 @@ _OURS_ALONE = re.compile(
 )
 
 
-def parts_of(name: str) -> Parts:
+def parts_of(name: str) -> FlaxPath:
     """The parts of a checkpoint's name for a leaf, as rules see them."""
     parts = _OURS_ALONE.sub("", name).split(".")
     return tuple(urllib.parse.unquote(part) for part in parts if part not in ("", "%"))
@@ -41,9 +41,9 @@ class Rules:
                     "from an index to that name, or a pair of the name and a function of the array."
                 )
 
-    def renamed(self, parts: Parts) -> list[tuple[Parts, int | None]]:
+    def renamed(self, parts: FlaxPath) -> list[tuple[FlaxPath, int | None]]:
         """What each part becomes, and its number if it is an index that no rule has renamed."""
-        out: list[tuple[Parts, int | None]] = []
+        out: list[tuple[FlaxPath, int | None]] = []
         for end in range(len(parts) + 1):
             part = parts[end - 1] if end else ""
             number = int(part) if part.isdecimal() else None
@@ -56,22 +56,22 @@ class Rules:
                 out.append((tuple(name.split("/")), None))
         return out
 
-    def match(self, parts: Parts, known: Container[str], prefix: Parts = ()) -> Match | None:
+    def match(self, parts: FlaxPath, known: Container[str], prefix: FlaxPath = ()) -> Match | None:
         """Flax's name for ours. Failing that, its name with indices left out, as a scan has it."""
         return next((m for m in self._candidates(parts, prefix) if m.spelling in known), None)
 
-    def shown(self, parts: Parts) -> str:
+    def shown(self, parts: FlaxPath) -> str:
         return "/".join(part for new, _ in self.renamed(parts) for part in new if part)
 
-    def change(self, parts: Parts) -> Callable[[Any], Any] | None:
+    def change(self, parts: FlaxPath) -> Callable[[Any], Any] | None:
         rule = self._find(self.rules, parts)
         return rule[1] if isinstance(rule, tuple) else None
 
-    def scan_axis(self, parts: Parts) -> int:
+    def scan_axis(self, parts: FlaxPath) -> int:
         found = (self._find(self.axes, parts[:end]) for end in reversed(range(len(parts) + 1)))
         return next((axis for axis in found if axis is not None), self.axis)
 
-    def _candidates(self, parts: Parts, prefix: Parts) -> Iterator[Match]:
+    def _candidates(self, parts: FlaxPath, prefix: FlaxPath) -> Iterator[Match]:
         renamed = self.renamed(parts)
         indices = [i for i, (_, number) in enumerate(renamed) if number is not None]
         for n in range(len(indices) + 1):
@@ -80,13 +80,13 @@ class Rules:
                 layer = tuple(int(parts[i - 1]) for i in scanned)
                 yield Match(spelling((*prefix, *kept)), layer)
 
-    def _find(self, table: Mapping[Parts, Any], parts: Parts) -> Any:
+    def _find(self, table: Mapping[FlaxPath, Any], parts: FlaxPath) -> Any:
         """The entry with the longest key that `parts` ends with. The empty key is the root's."""
 
         if not table:
             return None
 
-        def fits(key: Parts) -> bool:
+        def fits(key: FlaxPath) -> bool:
             ends = zip(reversed(key), reversed(parts), strict=False)
             return (
                 0 < len(key) <= len(parts) and all(a in ("*", b) for a, b in ends)
@@ -99,5 +99,5 @@ class Rules:
         return None if key is None else table[key]
 
 
-def _key(text: str) -> Parts:
+def _key(text: str) -> FlaxPath:
     return tuple(text.split(".")) if text else ()

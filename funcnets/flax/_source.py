@@ -7,31 +7,30 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from ..train import is_array
-from ..tree import copy_tensor, is_tensor
+from ..tree import copy_tensor, is_array, is_tensor
 from ._definition import is_linen, is_nnx
 from ._wrap import Wrapped
 
-Parts = tuple[str, ...]
+FlaxPath = tuple[str, ...]
 _FIRST = "params", "batch_stats"
 # What belongs to a run or a sequence, and not to the model.
 _PASSING_COLLECTIONS = "cache", "intermediates", "perturbations"
 _PASSING_LEAVES = "cached_key", "cached_value", "cache_index"
 
 
-def spelling(parts: Parts) -> str:
+def spelling(parts: FlaxPath) -> str:
     """Equal for `layers_0/if` and `layers.0.if_`."""
     while parts[-1:] == ("value",):
         parts = parts[:-1]
     return "_".join(part.rstrip("_") for part in parts if part)
 
 
-def is_passing(parts: Parts) -> bool:
+def is_passing(parts: FlaxPath) -> bool:
     is_stream = "rngs" in parts[:-1] and parts[-1] in ("key", "count")
     return is_stream or not set(parts[-1:]).isdisjoint(_PASSING_LEAVES)
 
 
-def flat_parts(names: Collection[Any]) -> dict[Any, Parts]:
+def flat_parts(names: Collection[Any]) -> dict[Any, FlaxPath]:
     """The paths that a flat dict's keys stand for."""
     separator = "/" if any("/" in name for name in names) else "."
     split = lambda name: name.split(separator) if isinstance(name, str) else map(str, name)
@@ -42,7 +41,7 @@ class Source:
     """`arrays` has every array by its full path. The indexes give paths by `spelling`."""
 
     def __init__(self, source: Any):
-        self.arrays: dict[Parts, Any] = {}
+        self.arrays: dict[FlaxPath, Any] = {}
         parts = _parts_in(opened := _all_opened(source))
         for path, x in jax.tree.leaves_with_path(opened):
             if is_array(x) or is_tensor(x):
@@ -54,9 +53,9 @@ class Source:
                 "Expected Flax variables, an NNX module, a train state or a checkpoint's path, "
                 f"but this {type(source).__name__} holds no array."
             )
-        self.model: list[tuple[str, Parts]] = []  # in order of preference
-        self.optimiser: dict[str, Parts] = {}  # from "opt_state" on, and "step"
-        self.of_model: list[Parts] = []
+        self.model: list[tuple[str, FlaxPath]] = []  # in order of preference
+        self.optimiser: dict[str, FlaxPath] = {}  # from "opt_state" on, and "step"
+        self.of_model: list[FlaxPath] = []
         self._index()
 
     def _index(self) -> None:
@@ -81,7 +80,7 @@ class Source:
             self.model.append((spelling(path[start:]), path))
         self.start = start
 
-    def _train_state(self) -> Parts | None:
+    def _train_state(self) -> FlaxPath | None:
         """The path of what holds the optimiser's state, if anything does."""
         for path in self.arrays:
             if "opt_state" in path:
@@ -92,7 +91,7 @@ class Source:
         return next((p for p in steps if p or any(q[0] == "params" for q in self.arrays)), None)
 
 
-def _model_root(paths: list[Parts], train_state: Parts | None) -> tuple[Parts, bool]:
+def _model_root(paths: list[FlaxPath], train_state: FlaxPath | None) -> tuple[FlaxPath, bool]:
     """Where the model's arrays lie, and whether they are in collections such as "params"."""
     for path in paths:
         if "params" in path[: 1 + len(train_state or ())]:
@@ -107,7 +106,7 @@ def _model_root(paths: list[Parts], train_state: Parts | None) -> tuple[Parts, b
     return tops.pop() if train_state and len(tops) == 1 else (), False
 
 
-def replaced(like: Any, new: Mapping[Parts, Any]) -> PyTree:
+def replaced(like: Any, new: Mapping[FlaxPath, Any]) -> PyTree:
     """`like` with new arrays, by their paths in its Source."""
     parts = _parts_in(opened := _all_opened(like))
     tree = jax.tree.map_with_path(lambda path, x: new.get(parts(path), x), opened)
@@ -122,7 +121,7 @@ def _is_module(x: Any) -> bool:
     return isinstance(x, Wrapped) or is_linen(x) or is_nnx(x)
 
 
-def _parts_in(tree: PyTree) -> Callable[[Any], Parts]:
+def _parts_in(tree: PyTree) -> Callable[[Any], FlaxPath]:
     """A flat dict, as safetensors and PyTorch give, is read as its file would be."""
     items = tree.items() if isinstance(tree, dict) else [(None, None)]
     if not all(isinstance(key, (str, tuple)) and (is_array(x) or is_tensor(x)) for key, x in items):
@@ -131,7 +130,7 @@ def _parts_in(tree: PyTree) -> Callable[[Any], Parts]:
     return lambda path: split[path[0].key]
 
 
-def _parts(path: Any) -> Parts:
+def _parts(path: Any) -> FlaxPath:
     parts = tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
     boxed = path and isinstance(path[-1], jax.tree_util.GetAttrKey) and parts[-1] == "value"
     return parts[:-1] if boxed else parts

@@ -8,7 +8,7 @@ import jax
 from jax.tree_util import DictKey, GetAttrKey
 from jaxtyping import PRNGKeyArray
 
-from ..loops import check_key
+from ..engine import check_key
 from ..tree import (
     Caller,
     Constant,

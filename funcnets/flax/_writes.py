@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from ..loops import trace
+from ..tracing import Program, passed_on, trace
 from ..tree import is_traced
 
 
@@ -37,7 +37,7 @@ def first_written(
     program, held, _ = trace(on_unsure, *map(old.get, unsure))
     program, taken = program.only([True] * len(unsure), False)
     inputs = [path for path, yes in zip([None] * len(held) + unsure, taken, strict=True) if yes]
-    source = lambda k: None if (i := program.passed_on(k)) is None else inputs[i]
+    source = lambda k: None if (i := _source(program, k)) is None else inputs[i]
     return next((path for k, path in enumerate(unsure) if source(k) != path), None)
 
 
@@ -45,3 +45,8 @@ def _same_bits(a: Any, b: Any) -> bool:
     is_key = lambda x: eqx.is_array(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
     a, b = (np.asarray(jax.random.key_data(x) if is_key(x) else x) for x in (a, b))
     return a.shape == b.shape and np.array_equal(a, b, equal_nan=a.dtype.kind not in "biuOSU")
+
+
+def _source(program: Program, output: int) -> int | None:
+    passing = passed_on(program, output)
+    return passing.input if passing and passing.is_sure else None

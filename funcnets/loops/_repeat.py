@@ -4,12 +4,20 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
+from ..engine import (
+    as_steps,
+    check_body,
+    check_count,
+    check_options,
+    check_unrolled,
+    read_xs,
+    run_loop,
+    spoil_outside,
+    with_keys,
+)
+from ..tracing import Remat, compile_once
 from ..tree import fingerprint, is_traced
-from . import _dynamic, _engine, _xs
-from ._failure import as_steps, spoil_outside
-from ._options import Remat, check_count, check_options, check_unrolled
-from ._program import compile_once
-from ._signature import check_body
+from .while_loop import check_cap, run_stages, trace_stages
 
 Carry = TypeVar("Carry")
 
@@ -45,9 +53,9 @@ def repeat(
     check_options(remat, unroll)
     if grad_steps is not None:
         grad_steps = check_count(grad_steps, "grad_steps")
-    keyed = _engine.with_keys(f, key)
+    keyed = with_keys(f, key)
     if max_steps is not None or is_traced(n):
-        cap = _dynamic.check_cap(max_steps, "`fn.repeat` with a traced `n`")
+        cap = check_cap(max_steps, "`fn.repeat` with a traced `n`")
         options = {"grad_steps": grad_steps, "reverse": reverse, "remat": remat}
         options["unroll"] = check_unrolled(unroll, cap)
         return _repeat_up_to(keyed, init, as_steps(n, "n", cap), cap, options)
@@ -55,10 +63,10 @@ def repeat(
     detached = 0 if grad_steps is None else max(n - grad_steps, 0)
     if n == 0:
         return init
-    return _engine.run(
+    return run_loop(
         lambda carry, _, i: (keyed(carry, i), None),
         init,
-        _xs.read(None, n),
+        read_xs(None, n),
         reverse=reverse,
         remat=remat,
         unroll=unroll,
@@ -73,14 +81,14 @@ def _repeat_up_to(
     cap: int,
     options: dict[str, Any],
 ) -> Carry:
-    carry, steps = _dynamic.trace_stages(f, init)
+    carry, steps = trace_stages(f, init)
     programs = [step.program for step in steps]
 
     def run(consts: list[list[Array]], carry: list[Array], n: Array) -> list[Array]:
         limit = jnp.minimum(n, cap)
-        return _dynamic.run_stages(
+        return run_stages(
             programs, consts, carry, cap, wants=jnp.array(True), limit=limit, **options
-        )[0]
+        ).carry
 
     args = [step.consts for step in steps], carry, n
     settings = "repeat", cap, fingerprint(options)

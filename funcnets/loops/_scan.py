@@ -1,14 +1,11 @@
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import equinox as eqx
-import jax
 from jaxtyping import ArrayLike, Int, PRNGKeyArray, PyTree
 
-from . import _engine, _layers, _stack, _xs
-from ._container import check_pair
-from ._options import Remat, check_options
-from ._signature import check_body
+from ..containers.stack import as_stacks, check_pair
+from ..engine import check_body, check_options, read_xs, run_loop, with_keys
+from ..tracing import Remat
 
 Carry = TypeVar("Carry")
 
@@ -44,22 +41,15 @@ def scan(
     [1, 3, 6]
     """
     check_body(f, key, "`fn.scan`", positional=2)
-    keyed = _engine.with_keys(f, key)
+    keyed = with_keys(f, key)
     body = lambda *args: check_pair(
         keyed(*args), "The body of `fn.scan`", "(carry, y)", "Without `y`, use `fn.fold`."
     )
-    inputs = _xs.read(xs, length)
-    carry, ys = _engine.run(
+    inputs = read_xs(xs, length)
+    carry, ys = run_loop(
         body, init, inputs, valid=valid, reverse=reverse, remat=remat, unroll=unroll
     )
-
-    def as_stack(y: Any) -> Any:
-        if not isinstance(y, eqx.Module):
-            return y
-        layers = jax.tree.map(lambda x: inputs.floats.get(id(x), x), y)
-        return _stack.from_stored(_layers.hide(layers), inputs.length)
-
-    return carry, jax.tree.map(as_stack, ys, is_leaf=lambda y: isinstance(y, eqx.Module))
+    return carry, as_stacks(ys, inputs)
 
 
 def fold(
@@ -86,18 +76,9 @@ def fold(
     """
     check_body(f, key, "`fn.fold`", positional=2)
     check_options(remat, unroll)
-    inputs = _xs.read(xs, length)
+    inputs = read_xs(xs, length)
     if inputs.length == 0:
         return init
-    keyed = _engine.with_keys(f, key)
+    keyed = with_keys(f, key)
     body = lambda *args: (keyed(*args), None)
-    return _engine.run(
-        body, init, inputs, valid=valid, reverse=reverse, remat=remat, unroll=unroll
-    )[0]
-
-
-class Threaded(NamedTuple):
-    """The `xs` of `Stack.thread`, with names for its error messages."""
-
-    stack: Any
-    state: PyTree
+    return run_loop(body, init, inputs, valid=valid, reverse=reverse, remat=remat, unroll=unroll)[0]

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.nn import initializers
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from ..loops import Stack, check_key
+from ..containers.stack import Stack
+from ..engine import check_key
 from ._cache import KVCache
 from ._common import LECUN_NORMAL, DType, Initializer, optional_dtype, promote, to_rank, widened
 from ._dropout import Dropout

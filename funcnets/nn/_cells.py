@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.nn import initializers
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from ..loops import check_key
+from ..engine import check_key
 from ._common import LECUN_NORMAL, DType, Initializer, optional_dtype
 from ._linear import Linear
 

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from ..loops import check_key, initialise
+from ..engine import check_key
+from ..tracing import initialise
 from ..tree import Fixed, converts
 
 Initializer = Callable[..., Array]

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..loops import Op, trace
+from ..tracing import Op, trace
 from ._common import is_on_one_cpu
 
 Ints = tuple[int, ...]
@@ -70,7 +70,7 @@ def convolve(
         y = convolve(lax.collapse(x, 0, 2), kernel, geometry)
         return [y.reshape(*x.shape[:2], *y.shape[1:])], (0,)
 
-    out_types = trace(lambda *operands: ([plain(*operands)], None), x, kernel)[0].out_types
+    out_types = trace(lambda *operands: ([plain(*operands)], None), x, kernel).program.out_types
     op = Op(run, out_types, None, ("convolve", geometry), jvp, batch, transpose)
     return op(x, kernel)[0]
 

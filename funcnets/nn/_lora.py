@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.nn import initializers
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from ..loops import Stack, check_key, collect
+from ..containers.stack import Stack, collect
+from ..engine import check_key, key_at
 from ..tree import is_frozen
 from ._common import (
     DType,
@@ -155,7 +156,7 @@ def _map_linears(f: Callable[..., Any], tree: Any, outer: set[str], key: Any) ->
             return node
         fields = (getattr(entry, "name", getattr(entry, "key", None)) for entry in path)
         names = outer | {name for name in fields if isinstance(name, str) and name[:1] != "_"}
-        own = None if key is None else jax.random.fold_in(key, next(count))
+        own = key_at(key, next(count))
         if not isinstance(node, Stack):
             return f(node, names, own)
         # Unlike `map`, this keeps the result a stack, also where a layer is no module.

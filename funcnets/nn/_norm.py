@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.nn import initializers
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from ..loops import check_key
+from ..engine import check_key
 from ..tree import Statistics
 from ._common import (
     DType,

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from ..loops import Remat, check_options, scan
+from ..engine import check_options
+from ..loops import scan
+from ..tracing import Remat
 from ..tree import check_index, is_traced, outline
 from ._cells import Cell
 

@@ -5,7 +5,8 @@ import equinox as eqx
 import jax
 from jaxtyping import PRNGKeyArray, PyTree
 
-from ..loops import step_layer
+from ..containers.stack import step_layer
+from ..engine import key_at
 from ..tree import Fixed, converts, has_statistics, unwrap
 
 
@@ -49,6 +50,5 @@ class Sequential(eqx.Module):
     def __call__(self, x: PyTree, *, key: PRNGKeyArray | None = None) -> Any:
         layers = list(map(unwrap, self.layers))
         for i, layer in enumerate(layers):
-            own = None if key is None else jax.random.fold_in(key, i)
-            x, layers[i] = step_layer(layer, own, x)
+            x, layers[i] = step_layer(layer, key_at(key, i), x)
         return (x, Sequential(*layers)) if has_statistics(self) else x

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from hypothesis import strategies as st
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from ..loops import Stack, check_count, key_first, trace
+from ..containers.stack import Stack
+from ..engine import check_count, key_first
+from ..tracing import trace
 from ..tree import first_difference, has_statistics, outline, show_path, split
 from . import strategies, unrolled
 from ._assertions import assert_close, compilations, tolerance
@@ -147,7 +149,7 @@ def check_once(
 
 def _float_types(f: Callable[[], PyTree], x: PyTree) -> set[Any]:
     """Those of `x`, and all that `f` computes in."""
-    equations = trace(lambda: split(f()))[0].equations()
+    equations = trace(lambda: split(f())).program.equations()
     found = [*jax.tree.leaves(x), *(v.aval for eqn in equations for v in eqn.outvars)]
     dtypes = {t.dtype for t in found if hasattr(t, "dtype")}
     return {jnp.result_type(dtype) for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)}

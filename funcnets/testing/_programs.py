@@ -16,8 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..containers import Bank, roll
-from ..loops import Stack, Static, fixed_point, fold, repeat, scan, while_loop
+from ..containers.bank import Bank
+from ..containers.roll import roll
+from ..containers.stack import Stack
+from ..engine import Static
+from ..loops import fold, repeat, scan
+from ..loops.fixed_point import fixed_point
+from ..loops.while_loop import while_loop
 from . import unrolled
 from ._assertions import assert_close
 
@@ -147,7 +152,9 @@ def _while(
     p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Any, outer: Any
 ) -> Array:
     step = lambda c, key=outer: (c[0] + 1, body(c[1] + x / 2, w, tag + c[0], key))
-    loop = functools.partial(while_loop, throw=not p.reverse) if ours else unrolled.while_loop
+    loop = unrolled.while_loop
+    if ours:
+        loop = functools.partial(while_loop, throw=not p.reverse, remat=p._speed()["remat"])
     cap = max(p.n - 1, 0) if p.reverse else 100  # a cap that may be hit, or one past a whole tape
     result = loop(
         lambda c: c[0] < p._count(tag),

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
 
-from ..containers import Bank
-from ..loops import Stack
+from ..containers.bank import Bank
+from ..containers.stack import Stack
 from . import strategies
 from ._assertions import assert_close, tolerance
 from ._check import check_once, settings

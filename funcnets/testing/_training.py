@@ -12,9 +12,12 @@ import optax
 from hypothesis import strategies as st
 from jaxtyping import PyTree
 
-from ..containers import Bank, roll
-from ..loops import Stack, fold
-from ..train import Trainer, freeze, shard, unfreeze
+from ..containers.bank import Bank
+from ..containers.roll import roll
+from ..containers.stack import Stack
+from ..loops import fold
+from ..optim import freeze, unfreeze
+from ..train import Trainer, shard
 from . import unrolled
 from ._assertions import assert_close
 
@@ -59,7 +62,7 @@ def frozen_stack(case: Any, dtype: Any, mesh: Any = None, split: bool = False) -
 
 
 def steps(case: Any, dtype: Any) -> None:
-    """Small steps pack their arrays, and large ones update each layer in the backward loop."""
+    """`step` and `fit` agree with Optax, in new arrays and in place, under either guard."""
     name, width, donate, passes = case
     layers = [
         {"w": numbers(i, dtype, width, width) / width**0.5, "b": numbers(i + 99, dtype, width)}

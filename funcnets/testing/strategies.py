@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 from jaxtyping import Array
 
-from ..containers import Bank
-from ..loops import Stack
+from ..containers.bank import Bank
+from ..containers.stack import Stack
 from ._layers import WIDTH, Attention, Gated, Noisy, mlp
 from ._programs import KINDS, Program
 

@@ -11,7 +11,7 @@ import optax
 from jaxtyping import PyTree
 
 from ..containers import unstack
-from ..loops import Result
+from ..loops.while_loop import Result
 
 __all__ = [
     "call",

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import numpy as np
 
-from ._batch import Batch, Where, arguments, check_batches, show
-from ._compiled import Compiled, Mode
-from ._history import named, scalars
-from ._mesh import put
+from ..tree import put
+from ._compile import Mode
+from ._core import Core
+from ._setup import Compiled
+from .batches import Batch, Where, as_arguments, check_batches, show_place
+from .step import named_metrics, scalars
 
 _GIVE_WEIGHT = (
     "Return `fn.Loss(value, weight=n)`, where `value` is a mean of `n` examples or tokens."
@@ -27,22 +29,24 @@ class _Shapes(NamedTuple):
     @classmethod
     def of(cls, batch: Batch, compiled: Compiled) -> "_Shapes":
         shape = lambda i: np.shape(batch.data[i])[: -1 if i in batch.entries else None]
-        arrays = tuple((batch.places[i], shape(i)) for i in compiled.data_read)
+        arrays = tuple((batch.places[i], shape(i)) for i in compiled.executable.data_read)
         return cls(arrays, tuple(batch.entries.values()))
 
 
-def evaluate(trainer: Any, batches: Iterable[Any], mode: Mode) -> dict[str, float]:
+def evaluate(trainer: Core, batches: Iterable[Any], mode: Mode) -> dict[str, float]:
     check_batches(batches, functions=False)
     # By metric and by the batches' shapes, since those may decide the weights only at the end.
     totals: dict[str, dict[_Shapes | None, Any]] = collections.defaultdict(dict)
     sizes: dict[_Shapes | None, int] = {}
     arrays: set[str] = set()
     for i, batch in enumerate(batches):
-        metrics, weight, shapes = _on_one(trainer, trainer._setup.read(arguments(batch)), i, mode)
+        metrics, weight, shapes = _on_one(
+            trainer, trainer._setup.read(as_arguments(batch)), i, mode
+        )
         if shapes not in sizes:
             sizes = _sizes([*sizes, shapes], i)
         values = scalars(metrics, ())
-        arrays.update(name for name, x in named(metrics) if eqx.is_array(x) and x.ndim)
+        arrays.update(name for name, x in named_metrics(metrics) if eqx.is_array(x) and x.ndim)
         for name, x in values.items() if weight else ():  # the mean of nothing is often NaN
             total, count = totals[name].get(shapes, (0, 0))
             totals[name][shapes] = total + weight * x.item(), count + weight
@@ -66,12 +70,13 @@ def evaluate(trainer: Any, batches: Iterable[Any], mode: Mode) -> dict[str, floa
     return {name: mean(parts) for name, parts in totals.items()}
 
 
-def _on_one(trainer: Any, batch: Batch, i: int, mode: Mode) -> tuple[Any, float, _Shapes | None]:
+def _on_one(trainer: Core, batch: Batch, i: int, mode: Mode) -> tuple[Any, float, _Shapes | None]:
     """A batch's metrics, with the weight that the loss gives, or else with 1 and its shapes."""
     compiled, arrays = trainer._compiled(mode, batch), list(trainer._arrays.peek())
     arrays[0] = put(np.int32(i), arrays[0].sharding)  # the step, so that batch i gets key i
-    _, outs = compiled.call([], [arrays[j] for j in compiled.access.read], [], batch.data)
-    metrics, weight = compiled.metrics.fill(map(np.asarray, outs))
+    step = compiled.executable
+    _, outputs = step.call([], [arrays[j] for j in step.access.read], batch.data)
+    metrics, weight = compiled.metrics.fill(map(np.asarray, outputs.metrics))
     if weight is None:
         return metrics, 1, _Shapes.of(batch, compiled)
     if not 0 <= float(weight) < math.inf:
@@ -108,7 +113,7 @@ def _sizes(kinds: Sequence[_Shapes | None], i: int) -> dict[_Shapes | None, int]
     if sizes := _count_of_examples(varying, {where: tables[0][where] for where in shared}):
         return dict(zip(kinds, sizes, strict=True))
     differing = dict.fromkeys(where for where, _ in varying)
-    shapes = "".join(f" {show(w)} is {tables[0][w]} and {tables[-1][w]}." for w in differing)
+    shapes = "".join(f" {show_place(w)} is {tables[0][w]} and {tables[-1][w]}." for w in differing)
     raise ValueError(
         f"The shapes of the batches do not tell how much each weighs. In batches 0 and {i}:"
         f"{shapes[:400] or ' no array is in both.'} {_GIVE_WEIGHT}"

@@ -15,7 +15,7 @@ _earlier: collections.deque[tuple[str, PyTree]] = collections.deque(maxlen=64)
 _compiled: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def report(call: Any, mode: str, now: dict[str, PyTree]) -> None:
+def explain_compilation(call: Any, mode: str, now: dict[str, PyTree]) -> None:
     if call not in _compiled:
         _compiled.add(call)
         what = {"step": "step", "fit": "fit", "retry": "fit"}.get(mode, "evaluate")
@@ -26,7 +26,7 @@ def report(call: Any, mode: str, now: dict[str, PyTree]) -> None:
 def _cause(mode: str, now: dict[str, PyTree]) -> str:
     earlier = [outline for other, outline in _earlier if other == mode]
     if mode == "retry":
-        return "a loss is not finite, and the optimiser may skip that step."
+        return "a step was held back, and is tried with a guard that lets the optimiser skip it."
     if not earlier:
         return "it is the first."
     for part in "model", "batch":

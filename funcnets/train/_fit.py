@@ -1,43 +1,54 @@
 """`Trainer.fit`.
 
-Each batch that has been taken from the source is in one place: in the queue, in the call that is
+Each batch that has been taken from the feed is in one place: in the queue, in the call that is
 running, or done with, because its step was taken or failed. What is in the queue when the run
-stops goes back to the source.
+stops goes back to the feed.
+
+The steps work in place. One that is not finite is held back on the device, by its guard, so the
+trainer is still the last good one. The batch is then tried once more, with the strictest guard.
 """
 
 import collections
 import itertools
 import operator
+import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 from tqdm.auto import tqdm
 
-from ..loops import check_count, is_transformed
-from ._batch import Batch, arguments, check_batches
-from ._compiled import Compiled, Mode
-from ._history import History, scalars
-from ._resume import resume, save_run
+from ..checkpoint import resume, save_run
+from ..engine import check_count
+from ..tracing import Arrays, is_transformed
+from ..tree import within
+from ._compile import Mode, Outputs
+from ._core import Core
+from ._history import History
+from ._setup import Compiled
 from ._signals import Signals
-from ._source import Source
+from .batches import Batch, Feed, Origin, as_arguments, check_batches
+from .step import Guard, scalars
 
+Trained = TypeVar("Trained", bound=Core)
 SECONDS_PER_CALL = 0.1  # so that the progress bar moves, and Ctrl-C is heard
 
 
-class Options(NamedTuple):
+class FitOptions(NamedTuple):
     callback: Callable[..., Any] | None
     callback_every: int
-    checkpoint: Any
+    checkpoint: str | os.PathLike[str] | None
     checkpoint_every: int
     progress: bool
 
 
-def fit(trainer: Any, batches: Any, steps: int | None, options: Options) -> Any:
+def fit(trainer: Trained, batches: Origin, steps: int | None, options: FitOptions) -> Trained:
     if is_transformed():
         raise TypeError(
             "`fit` cannot run under a JAX transform. Call `step` inside `fn.fold` there."
@@ -52,26 +63,27 @@ def fit(trainer: Any, batches: Any, steps: int | None, options: Options) -> Any:
     total = min(
         operator.length_hint(batches) or sys.maxsize, sys.maxsize if steps is None else steps
     )
-    first, past = trainer.steps, trainer._past
+    trainer = trainer if trainer._setup.donate else trainer._shared()  # the steps use this one up
+    first, past = trainer._steps(), trainer._past
     if options.checkpoint is not None:
         trainer = resume(options.checkpoint, trainer)
-    skipped = trainer.steps - first
+    skipped = trainer._steps() - first
     seen = skipped + trainer._past.course.failed_batches - past.course.failed_batches
-    source = past.unread if past.unread and past.unread.origin is batches else batches
-    source = source if isinstance(source, Source) else Source(batches, first + seen)
-    is_short = (
-        isinstance(batches, Iterable) and sum(1 for _ in itertools.islice(source, seen)) < seen
+    feed = (
+        past.unread if isinstance(past.unread, Feed) and past.unread.origin is batches else batches
     )
+    feed = feed if isinstance(feed, Feed) else Feed(batches, first + seen)
+    is_short = isinstance(batches, Iterable) and sum(1 for _ in itertools.islice(feed, seen)) < seen
     if is_short or (steps is not None and skipped > steps):
-        raise _past_the_end(options.checkpoint, trainer.steps)
+        raise _past_the_end(options.checkpoint, trainer._steps())
     if skipped and jax.process_index() == 0:
-        line = f"funcnets: resuming from step {trainer.steps} of {options.checkpoint}"
+        line = f"funcnets: resuming from step {trainer._steps()} of {options.checkpoint}"
         tqdm.write(line, sys.stderr)
 
     hidden = {} if options.progress and jax.process_index() == 0 else {"disable": True}
     bar = tqdm(total=total if total < sys.maxsize else None, initial=skipped, unit="step", **hidden)  # pyright: ignore
     with bar, Signals(options.checkpoint is not None) as signals:
-        run = _Run(trainer, source, options, bar, signals)
+        run = _Run(trainer, feed, options, bar, signals)
         try:
             run.until(None if steps is None else first + steps)
             run.save()
@@ -82,7 +94,7 @@ def fit(trainer: Any, batches: Any, steps: int | None, options: Options) -> Any:
         return run.result(last=True)
 
 
-def _past_the_end(path: Any, steps: int) -> ValueError:
+def _past_the_end(path: object, steps: int) -> ValueError:
     return ValueError(
         f"{path} holds step {steps}, which is past the end of this `fit`. To resume, give one "
         "`fit` the batches of all epochs, or take `trainer = fn.load(path, trainer)` and give it "
@@ -97,30 +109,32 @@ class _Call(NamedTuple):
     compiled: Compiled
     batches: list[Batch]
     began: float
-    metrics: list[Array]
-    done: Array  # how many of the steps were finite
-    before: Any  # the trainer, unless the call has overwritten it
+    outputs: Outputs
+    before: Core | None  # the trainer, unless the call has overwritten it
 
 
-class _Run:
+class _Run(Generic[Trained]):
     """Queues batches of one kind, and takes their steps in one call while it queues the next."""
 
-    def __init__(self, trainer: Any, source: Source, options: Options, bar: Any, signals: Signals):
-        self.source, self.options, self.bar, self.signals = source, options, bar, signals
-        self.setup = trainer._setup
-        self.trainer = trainer if self.setup.donate else trainer._shared()
-        self.steps = self.saved = trainer.steps  # that are known to be done
-        course, self.lead = trainer._past.course, source.taken - self.steps
-        course = course._replace(failed_batches=course.failed_batches + source.failed)
+    def __init__(
+        self, trainer: Trained, feed: Feed, options: FitOptions, bar: tqdm, signals: Signals
+    ):
+        self.feed, self.options, self.bar, self.signals = feed, options, bar, signals
+        self.trainer, self.setup = trainer, trainer._setup
+        self.steps = self.saved = trainer._steps()  # that are known to be done
+        self.lead = feed.taken - self.steps  # which grows by the batches that fail
+        course = trainer._past.course
+        course = course._replace(failed_batches=course.failed_batches + feed.failed)
         self.trainer._note(trainer._past._replace(course=course))
-        source.failed = 0
+        feed.failed = 0
         self.calls: list[tuple[int, dict[str, np.ndarray]]] = []
         self.metrics: Callable[[], dict[str, Any]] = dict  # of the last step
         self.queue: collections.deque[Batch] = collections.deque()
         self.running: _Call | None = None
-        self.kind: Any = None  # of the last call's batches
+        self.kind: Hashable = None  # of the last call's batches
         self.most = 1  # steps in the next call
         self.singly_until = 0  # a step, to find the one that raised
+        self.nans: int | None = None  # arrays with NaN, before any update went unchecked
         self.all_stop = jax.process_count() == 1  # what stops this process stops them all
 
     def until(self, end: int | None) -> None:
@@ -155,23 +169,28 @@ class _Run:
                     break
         self._finish()
 
-    def result(self, last: bool = False) -> Any:
+    def result(self, last: bool = False) -> Trained:
         """The trainer so far, which later steps leave whole."""
         trainer = self.trainer if last and self.setup.donate else self.trainer._shared()
         trainer._history = History(self.calls, len(self.calls))
         return trainer
 
     def save(self) -> None:
+        if self._is_spoilt():
+            raise _spoilt(self.steps)
         if self.options.checkpoint is not None and self.saved != self.steps:
             save_run(self.options.checkpoint, self.trainer)
             self.saved = self.steps
 
     def stop(self, error: BaseException) -> None:
         """Saves the run, and gives the error all that is needed to go on with it."""
-        self.source.give_back([batch.as_given() for batch in self.queue])
-        self.source.failed = self.source.taken - self.steps - self.lead
-        if isinstance(self.source.origin, Iterator):
-            self.trainer._past = self.trainer._past._replace(unread=self.source)
+        if self._is_spoilt():
+            error.trainer = error.batches = None  # pyright: ignore[reportAttributeAccessIssue]
+            return
+        self.feed.give_back([batch.as_given() for batch in self.queue])
+        self.feed.failed = self.feed.taken - self.steps - self.lead
+        if isinstance(self.feed.origin, Iterator):
+            self.trainer._past = self.trainer._past._replace(unread=self.feed)
         error.add_note(
             f"`fit` stopped after {self.steps} steps. The last good trainer is this error's "
             "`trainer` attribute, and the batches that are left are its `batches`. At a prompt, "
@@ -184,12 +203,12 @@ class _Run:
             error.add_note(f"It could not be saved: {failure!r}")
             if isinstance(error, SystemExit):  # which Python does not print
                 tqdm.write(f"funcnets: the run could not be saved: {failure!r}", sys.stderr)
-        error.trainer, error.batches = self.result(), self.source  # pyright: ignore
+        error.trainer, error.batches = self.result(), self.feed  # pyright: ignore
 
     def _next(self) -> Batch | None:
         try:
-            self.signals.during(self.source.fetch)
-            return self.setup.read(arguments(next(self.source))) if self.source.ahead else None
+            self.signals.during(self.feed.fetch)
+            return self.setup.read(as_arguments(next(self.feed))) if self.feed.ahead else None
         except BaseException:  # the batches before a bad one are good
             self._finish()
             raise
@@ -217,32 +236,35 @@ class _Run:
         text = compiled.text_of(first)
         is_alike = lambda batch: batch.kind == first.kind and compiled.text_of(batch) == text
         alike = itertools.takewhile(is_alike, self.queue)
-        batches = list(itertools.islice(alike, 1 if one else compiled.capacity))
+        step = compiled.executable
+        batches = list(itertools.islice(alike, 1 if one else step.capacity))
         for _ in batches:
             self.queue.popleft()
-        before = None if compiled.access.writes == "old" else self.trainer
+        if compiled.guard == "gradient" and self.nans is None:
+            self.nans = self._count_nans()
+        before = None if step.access.in_place else self.trainer
         data, began, self.kind = _stacked(batches, compiled), time.perf_counter(), first.kind
         try:
-            trainer, metrics, done = self.trainer._advance(compiled, data, np.int32(len(batches)))
+            self.trainer, outputs = self.trainer._advance(compiled, data, np.int32(len(batches)))
         except Exception as error:
             return self._raised(error, batches, before)
-        self.trainer = trainer
-        self.running = _Call(mode, compiled, batches, began, metrics, done, before)
-        self.most = min(self.most, compiled.capacity)
+        self.running = _Call(mode, compiled, batches, began, outputs, before)
+        self.most = min(self.most, step.capacity)
 
     def _wait(self) -> None:
         if self.running is None:
             return
-        (mode, compiled, batches, began, arrays, done, before), self.running = self.running, None
-        # Without donation, the trainer before the call stands until a step is known to be good.
-        after, self.trainer = self.trainer, before or self.trainer
+        (mode, compiled, batches, began, outputs, before), self.running = self.running, None
+        # With new arrays, the trainer before the call stands until a step is known to be good.
+        after, self.trainer = self.trainer, cast(Trained, before or self.trainer)
         try:
-            done = int(done)
+            done = int(cast(Array, outputs.taken))
         except Exception as error:
             return self._raised(error, batches, before)
+        capacity = compiled.executable.capacity
         in_time = int(len(batches) * SECONDS_PER_CALL / (time.perf_counter() - began))
-        self.most = max(1, min(in_time, compiled.capacity))
-        arrays = [np.asarray(x)[None if compiled.capacity == 1 else ...] for x in arrays]
+        self.most = max(1, min(in_time, capacity))
+        arrays = [np.asarray(x)[None if capacity == 1 else ...] for x in outputs.metrics]
         metrics_of = lambda i: compiled.metrics.fill(x[i] for x in arrays)
         if done:
             self.trainer, self.metrics = after, lambda: metrics_of(done - 1)
@@ -253,9 +275,9 @@ class _Run:
             self.bar.update(done)
         if done < len(batches):
             self.queue.extendleft(reversed(batches[done:]))
-            self._not_finite(metrics_of(done)["loss"], mode)
+            self._not_finite(metrics_of(done)["loss"], mode, compiled.guard)
 
-    def _raised(self, error: Exception, batches: list[Batch], before: Any) -> None:
+    def _raised(self, error: Exception, batches: list[Batch], before: Core | None) -> None:
         """If one of several steps raises, they are taken again, one by one."""
         if len(batches) == 1 or before is None:
             self.queue.extendleft(reversed(batches[1:]))
@@ -263,9 +285,21 @@ class _Run:
         self.queue.extendleft(reversed(batches))
         self.singly_until = self.steps + len(batches)
 
-    def _not_finite(self, loss: Any, mode: Mode) -> None:
+    def _count_nans(self) -> int:
+        with within(self.setup.mesh):
+            model = self.setup.state.fill(self.trainer._arrays.peek()).model
+            return int(_count_nans(list(filter(eqx.is_inexact_array, jax.tree.leaves(model)))))
+
+    def _is_spoilt(self) -> bool:
+        """Whether the optimiser has made NaN of a gradient that the guard let through."""
+        return self.nans is not None and self._count_nans() > self.nans
+
+    def _not_finite(self, loss: np.ndarray, mode: Mode, guard: Guard | None) -> None:
         """Deals with the first batch in the queue, whose step was held back."""
-        if mode == "fit" and not np.isfinite(loss):  # the optimiser may skip such steps
+        if self._is_spoilt():
+            raise _spoilt(self.steps)
+        # The optimiser may skip such a step, or clip such a gradient.
+        if mode == "fit" and (guard == "gradient" or not np.isfinite(loss)):
             self._start("retry")
             return self._wait()
         self.queue.popleft()
@@ -278,10 +312,23 @@ class _Run:
         )
 
 
-def _stacked(batches: list[Batch], compiled: Compiled) -> Any:
-    if compiled.capacity == 1:
+@jax.jit
+def _count_nans(arrays: Arrays) -> Array:
+    return sum((jnp.isnan(x).any() for x in arrays), jnp.int32(0))
+
+
+def _spoilt(steps: int) -> FloatingPointError:
+    return FloatingPointError(
+        f"Before step {steps}, the optimiser made NaN of a finite gradient, as Adam does with "
+        "`eps=0`. That is not saved. Change it, and go on from the checkpoint, or from the trainer "
+        "that `fit` was called on."
+    )
+
+
+def _stacked(batches: list[Batch], compiled: Compiled) -> Sequence[ArrayLike]:
+    if (capacity := compiled.executable.capacity) == 1:
         return batches[0].data
-    buffers = [np.empty((compiled.capacity, *t.shape), t.dtype) for t in compiled.data_types]
+    buffers = [np.empty((capacity, *t.shape), t.dtype) for t in compiled.data_types]
     for i, batch in enumerate(batches):
         for buffer, x in zip(buffers, batch.data, strict=True):
             buffer[i] = x

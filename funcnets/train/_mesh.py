@@ -1,19 +1,16 @@
 """Placing models and batches on many devices."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
-from ..tree import is_traced
-from ._levels import Path, survey
+from ..containers import survey
+from ..tree import KeyPath, is_traced, named_sharding, put
 
 Tree = TypeVar("Tree")
 
@@ -36,7 +33,7 @@ def shard(tree: Tree, mesh: Mesh, axis: str | Sequence[str] | None = None) -> Tr
         raise ValueError(f"The mesh has no axis {unknown.pop()!r}. Use one of {mesh.axis_names}.")
     ways, levels = math.prod(mesh.shape[name] for name in names), survey(tree)[0]
 
-    def split(path: Path, x: Any) -> Any:
+    def split(path: KeyPath, x: Any) -> Any:
         if not (eqx.is_array(x) or isinstance(x, jax.ShapeDtypeStruct)):
             return x
         even = [i for i in range(len(levels[path]), x.ndim) if x.shape[i] % ways == 0]
@@ -63,11 +60,6 @@ def mesh_of(tree: PyTree) -> Mesh | None:
     return next((m for m in meshes if isinstance(m, Mesh) and m == automatic(m)), None)
 
 
-def named_sharding(x: Any) -> NamedSharding | None:
-    sharding = None if is_traced(x) else getattr(x, "sharding", None)
-    return sharding if isinstance(sharding, NamedSharding) else None
-
-
 def sharding_on(mesh: Mesh, x: Any, otherwise: Any = None) -> NamedSharding:
     """How `x` is split, if it is on these devices. Without `otherwise`, the rest is copied."""
     own = named_sharding(x)
@@ -82,35 +74,6 @@ def place_batch(x: Any, mesh: Mesh) -> Any:
         return x
     even = x.ndim and len(x) % mesh.size == 0  # pyright: ignore[reportArgumentType]
     return put(x, sharding_on(mesh, x, jax.P(mesh.axis_names) if even else None))
-
-
-def put(x: Any, sharding: Any) -> Array:
-    if isinstance(x, jax.ShapeDtypeStruct):
-        return x.update(sharding=sharding)  # pyright: ignore[reportReturnType]
-    if is_traced(x):
-        return jax.lax.with_sharding_constraint(x, sharding)
-    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):  # JAX spreads no key over processes
-        return jax.random.wrap_key_data(put(jax.random.key_data(x), sharding), dtype=x.dtype)
-    return jax.device_put(x, sharding)
-
-
-def copy(x: Array) -> Array:
-    # `device_put` needs no compiling, but cannot copy what is spread over processes.
-    return jax.device_put(x, may_alias=False) if x.is_fully_addressable else x.copy()
-
-
-def on_host(x: Any) -> np.ndarray:
-    """All of an array, also one that is spread over processes. Each of them must call this."""
-    if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
-        x = jax.device_put(x, x.sharding.update(spec=jax.P()))  # pyright: ignore
-    return np.asarray(x)
-
-
-def within(mesh: Mesh | None) -> Any:
-    """A context in which a mesh that the user has set, with explicit axes, is out of the way."""
-    if mesh is None or not jax.sharding.get_abstract_mesh().explicit_axes:
-        return contextlib.nullcontext()
-    return jax.set_mesh(mesh)
 
 
 def split_like(tree: PyTree, parameters: PyTree, mesh: Mesh) -> PyTree:

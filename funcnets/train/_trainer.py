@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
 import equinox as eqx
@@ -9,29 +9,25 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
-from ..containers import banks_in
-from ..loops import check_key, initialise
-from ..tree import outline, split
-from . import _fit, _mesh
-from ._arrays import Arrays
-from ._batch import Batch
-from ._carry_over import carry_over
-from ._compiled import Compiled, Mode, Setup
+from ..checkpoint import carry_over, injected
+from ..containers.bank import banks_in
+from ..engine import check_key
+from ..optim import PerLayerOptimiser, State, Trainable, check_padding, shaped_like, start_optimiser
+from ..tracing import initialise
+from ..tree import arrays_of, outline, put, within
+from ._buffers import Buffers
+from ._core import Core
 from ._evaluate import evaluate
-from ._freeze import Parts
-from ._history import History
-from ._names import Saved
-from ._objective import Method
-from ._padding import check_padding
-from ._per_layer import PerLayer
-from ._settings import injected
-from ._state import Past, State, shaped_like, start_optimiser
+from ._fit import FitOptions, fit
+from ._mesh import automatic, mesh_of, sharding_on, split_like
+from ._setup import Setup
+from .step import Method
 
 Model = TypeVar("Model")
 
 
 @jax.tree_util.register_pytree_node_class
-class Trainer(Saved, Generic[Model]):
+class Trainer(Core, Generic[Model]):
     """Trains any model with any Optax optimiser.
 
     `step` equals this, with lists for the stacks and dicts for the banks:
@@ -52,7 +48,7 @@ class Trainer(Saved, Generic[Model]):
     (16.0, 3.0)
     """
 
-    __slots__ = ("_arrays", "_history", "_lent", "_past", "_setup", "_types")
+    __slots__ = ()
 
     def __init__(
         self,
@@ -74,11 +70,11 @@ class Trainer(Saved, Generic[Model]):
         if key is not None:
             check_key(key, "`fn.Trainer`")
         method = Method(optimiser, None, loss, bool(sparse))
-        if isinstance(optimiser, PerLayer):
+        if isinstance(optimiser, PerLayerOptimiser):
             method = method._replace(optimiser=optimiser.inner, rates=optimiser.rates)
-        mesh = _mesh.mesh_of(model) if mesh is None else _mesh.automatic(mesh)
+        mesh = mesh_of(model) if mesh is None else automatic(mesh)
         state = _start(method, model, key, mesh)
-        self._become(Setup(method, state, mesh, donate, explain), Arrays(split(state)[0]))
+        self._become(Setup(method, state, mesh, donate, explain), Buffers(arrays_of(state)))
 
     @property
     def model(self) -> Model:
@@ -95,7 +91,7 @@ class Trainer(Saved, Generic[Model]):
     @property
     def steps(self) -> int:
         """How many steps have been taken."""
-        return int(self._arrays.count())
+        return self._steps()
 
     @property
     def history(self) -> dict[str, np.ndarray]:
@@ -105,7 +101,7 @@ class Trainer(Saved, Generic[Model]):
     def step(self, *batch: Any) -> tuple["Trainer[Model]", dict[str, Any]]:
         """Takes one step. Returns a new trainer, and the metrics from before the update.
 
-        Arrays, tensors and numbers in the batch are traced, and a bank's names become ids. Other
+        Buffers, tensors and numbers in the batch are traced, and a bank's names become ids. Other
         values are static: each new one compiles the step again, except text that is not read.
 
         >>> start = fn.Trainer(jnp.array(0.0), optax.sgd(0.25), lambda w, y: (w - y) ** 2)
@@ -115,8 +111,8 @@ class Trainer(Saved, Generic[Model]):
         """
         read = self._setup.read(batch)
         compiled = self._compiled("step", read)
-        trainer, metrics = self._advance(compiled, read.data)
-        return trainer, compiled.metrics.fill(metrics)
+        trainer, outputs = self._advance(compiled, read.data)
+        return trainer, compiled.metrics.fill(outputs.metrics)
 
     def fit(
         self,
@@ -144,8 +140,8 @@ class Trainer(Saved, Generic[Model]):
         >>> trainer.fit([8.0] * 3, progress=False).history["loss"].tolist()
         [64.0, 16.0, 4.0]
         """
-        options = _fit.Options(callback, callback_every, checkpoint, checkpoint_every, progress)
-        return _fit.fit(self, batches, steps, options)
+        options = FitOptions(callback, callback_every, checkpoint, checkpoint_every, progress)
+        return fit(self, batches, steps, options)
 
     def evaluate(self, batches: Iterable[Any], *, inference: bool = True) -> dict[str, float]:
         """The mean of the loss and of each scalar metric, with the model in inference mode.
@@ -184,92 +180,27 @@ class Trainer(Saved, Generic[Model]):
         self._lent = ()
         state = self._state()
         state = state._replace(opt_state=shaped_like(state.opt_state, opt_state))
-        tuned = self._follower(Arrays(split(state)[0]), None)
+        tuned = self._follower(Buffers(arrays_of(state)), None)
         tuned._note(self._past._replace(course=self._past.course._replace(tuned=True)))
         return tuned
-
-    def __copy__(self, *_: Any) -> "Trainer[Model]":
-        copy = self._shared()
-        copy._history = self._history
-        return copy
-
-    __deepcopy__ = __copy__  # nothing in it can be changed
-
-    def _state(self) -> State:
-        return self._setup.state.fill(self._share())
-
-    def _share(self) -> list[Array]:
-        self._check_lent()
-        return self._arrays.share()
-
-    def _check_lent(self) -> None:
-        """Optax's docs set an injected rate in place, which here would silently do nothing."""
-        lent, self._lent = self._lent, ()
-        for now, before in lent:
-            if changed := [name for name, x in now.items() if x is not before.get(name)]:
-                raise TypeError(
-                    f"`hyperparams[{changed[0]!r}]` was set in a copy of this trainer's "
-                    "`opt_state`, which changes nothing. Write `trainer = trainer.with_opt_state("
-                    f"optax.tree.set(trainer.opt_state, {changed[0]}=value))`."
-                )
-        self._lent = lent
-
-    def _note(self, past: Past, shared: bool = False) -> None:
-        self._past = past
-        if shared:
-            self._setup.past = past
-
-    def _follower(self, arrays: Arrays, types: int | None) -> "Trainer[Any]":
-        return object.__new__(Trainer)._become(self._setup, arrays, types, self._past)
-
-    def _shared(self) -> "Trainer[Any]":
-        """An equal trainer. Neither will overwrite the arrays that they share."""
-        return self._follower(Arrays(self._share()), self._types)
-
-    def _with_state(self, state: State) -> "Trainer[Any]":
-        old = self._setup
-        setup = Setup(old.method, state, old.mesh, old.donate, old.explain)
-        setup.past = self._past
-        return object.__new__(Trainer)._become(setup, Arrays(split(state)[0]))
-
-    def _compiled(self, mode: Mode, batch: Batch) -> Compiled:
-        if self._lent:
-            self._check_lent()
-        if self._types is None:
-            self._types = self._setup.number(map(jax.typeof, self._arrays.peek()))
-        return self._setup.compiled(mode, self._arrays, self._types, batch)
-
-    def _advance(self, compiled: Compiled, *inputs: Any) -> tuple[Any, ...]:
-        """The next trainer, and the call's other outputs."""
-        arrays, others = self._arrays.advance(compiled.access, compiled.call, *inputs)
-        return self._follower(arrays, compiled.types), *others
-
-    def _become(
-        self, setup: Setup, arrays: Arrays, types: int | None = None, past: Past | None = None
-    ) -> "Trainer[Any]":
-        self._history: History | None = None
-        self._past = past or setup.past
-        self._lent: Sequence[tuple[dict[str, Any], dict[str, Any]]] = ()  # now, and as given out
-        self._setup, self._arrays, self._types = setup, arrays, types
-        return self
 
     def tree_flatten(self) -> tuple[list[Array], Setup]:
         return self._share(), self._setup
 
     @classmethod
     def tree_unflatten(cls, setup: Setup, arrays: Any) -> "Trainer[Any]":
-        return object.__new__(cls)._become(setup, Arrays(list(arrays)))
+        return object.__new__(cls)._become(setup, Buffers(list(arrays)))
 
 
 def _start(method: Method, model: Any, key: Any, mesh: Mesh | None) -> State:
     def own(x: Any) -> Any:
         if isinstance(x, (np.ndarray, np.generic)) and x.dtype.kind not in "OTU":
             x = jax.device_put(np.array(x))  # a copy, since NumPy arrays can be changed in place
-        return _mesh.put(x, _mesh.sharding_on(mesh, x)) if mesh and eqx.is_array(x) else x
+        return put(x, sharding_on(mesh, x)) if mesh and eqx.is_array(x) else x
 
-    with _mesh.within(mesh):
+    with within(mesh):
         steps, key, model = jax.tree.map(own, (np.int32(0), key, model))
-        parameters = (parts := Parts.of(model)).parameters
+        parameters = (parts := Trainable.of(model)).parameters
         if not jax.tree.leaves(parameters):
             raise ValueError(
                 f"The model, a {type(model).__name__}, has no floating-point array to train. Make "
@@ -280,6 +211,6 @@ def _start(method: Method, model: Any, key: Any, mesh: Mesh | None) -> State:
 
         def make() -> Any:
             state = start_optimiser(method.optimiser, parts, sparse)
-            return _mesh.split_like(state, parameters, mesh) if mesh else state
+            return split_like(state, parameters, mesh) if mesh else state
 
         return State(steps, key, model, sparse or None, *initialise(make))

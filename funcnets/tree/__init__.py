@@ -1,6 +1,7 @@
-"""Pytree tools that the rest of funcnets shares. Not public."""
+"""Pytrees: paths, differences, markers, devices, and how stacked layers are stored."""
 
-from ._diff import ArrayType, first_difference, outline, show_path
+from ._devices import copy_array, named_sharding, on_host, put, within
+from ._diff import ArrayType, first_difference, outline
 from ._fingerprint import fingerprint, in_library
 from ._frozen import (
     Frozen,
@@ -11,65 +12,46 @@ from ._frozen import (
     marks_of,
     pick_marks,
     plain_type,
+    standing_for,
     thaw,
     with_frozen_layers,
     with_marks,
 )
 from ._host import aligned_empty, copy_tensor, is_tensor, suits_numpy
 from ._index import TAKE, check_index, choose, is_traced, refuse_outside, take, watch_outside
+from ._layers import (
+    PerLayer,
+    Ranks,
+    Stacked,
+    check_stackable,
+    checked_layers,
+    hide,
+    hide_flags,
+    is_slot,
+    layer_kind,
+    layer_outline,
+    layers_of,
+    merge,
+    merge_alike,
+    ranks,
+    reveal,
+    stack_arrays,
+    store_floats,
+    zip_leaves,
+)
 from ._markers import (
     Caller,
     Constant,
     Container,
     Fixed,
     Statistics,
+    assembled,
+    callees_of,
     converts,
     has_statistics,
     is_data,
     is_running_state,
     unwrap,
 )
-from ._split import Skeleton, split
-
-__all__ = [
-    "TAKE",
-    "ArrayType",
-    "Caller",
-    "Constant",
-    "Container",
-    "Fixed",
-    "Frozen",
-    "Skeleton",
-    "Statistics",
-    "aligned_empty",
-    "check_index",
-    "choose",
-    "converts",
-    "copy_tensor",
-    "fingerprint",
-    "first_difference",
-    "frozen_layers",
-    "has_frozen",
-    "has_statistics",
-    "in_library",
-    "is_data",
-    "is_frozen",
-    "is_running_state",
-    "is_tensor",
-    "is_traced",
-    "map_marks",
-    "marks_of",
-    "outline",
-    "pick_marks",
-    "plain_type",
-    "refuse_outside",
-    "show_path",
-    "split",
-    "suits_numpy",
-    "take",
-    "thaw",
-    "unwrap",
-    "watch_outside",
-    "with_frozen_layers",
-    "with_marks",
-]
+from ._paths import KeyPath, by_path, children_of, holding, one_level, show_path
+from ._split import Skeleton, arrays_of, is_array, is_key, split

@@ -10,8 +10,7 @@ from jaxtyping import PyTree
 
 from ._fingerprint import fingerprint
 from ._markers import Fixed
-
-KeyPath = tuple[Any, ...]
+from ._paths import KeyPath
 
 _brief = reprlib.Repr()
 _brief.maxother = _brief.maxstring = 80
@@ -42,10 +41,6 @@ class Difference(NamedTuple):
 def outline(tree: PyTree) -> PyTree:
     """`tree` with each array replaced by its shape and dtype."""
     return jax.tree.map(lambda x: ArrayType.of(x) if eqx.is_array(x) else x, tree)
-
-
-def show_path(root: str, path: KeyPath) -> str:
-    return f"`{root}{jax.tree_util.keystr(path)}`"
 
 
 def first_difference(left: PyTree, right: PyTree, path: KeyPath = ()) -> Difference | None:

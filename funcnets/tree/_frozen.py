@@ -185,6 +185,12 @@ def plain_type(module: Any) -> type:
     return vars(type(module)).get("_plain_type", type(module))
 
 
+def standing_for(cls: type, subclass: type) -> type:
+    """Makes `cls` the `plain_type` of a subclass's instances."""
+    subclass._plain_type = cls
+    return subclass
+
+
 def _read(x: Any) -> Any:
     return x.value if is_frozen(x) else x
 
@@ -218,8 +224,7 @@ def _unwrapping(cls: Any, marks: tuple[tuple[Any, Flags | None], ...]) -> type:
     methods = {f.__name__: f for f in (__getattribute__, __check_init__, __reduce_ex__)}
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
     subclass = type(cls)(cls.__name__, (cls,), names | methods)
-    subclass._plain_type = cls
-    return subclass
+    return standing_for(cls, subclass)
 
 
 def _blank(cls: type, marks: Any) -> Any:

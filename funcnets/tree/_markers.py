@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from ._fingerprint import fingerprint
 
+_Module = TypeVar("_Module", bound=eqx.Module)
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -100,6 +101,10 @@ class Statistics(eqx.Module):
     _only_for_inference: ClassVar[bool] = False
 
 
+def callees_of(caller: Caller) -> Iterable[object]:
+    return caller._callees()
+
+
 def is_statistics(x: Any) -> bool:
     return isinstance(x, Statistics)
 
@@ -140,3 +145,11 @@ def converts(name: str, convert: Callable[[Any], Any]) -> Callable[[_Class], _Cl
         return cls
 
     return decorate
+
+
+def assembled(cls: type[_Module], **fields: object) -> _Module:
+    """A module with these fields, without its `__init__`."""
+    module = object.__new__(cls)
+    for name, value in fields.items():
+        object.__setattr__(module, name, value)
+    return module

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 
@@ -29,3 +30,19 @@ def split(tree: PyTree) -> tuple[list[Array], Skeleton]:
         else:
             others.append(leaf)
     return arrays, Skeleton(treedef, tuple(others))
+
+
+def is_array(x: Any) -> bool:
+    return eqx.is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
+
+
+def arrays_of(tree: PyTree) -> list[Array]:
+    return list(filter(eqx.is_array, jax.tree.leaves(tree)))
+
+
+def is_key(x: Any) -> bool:
+    """Whether it is one random key, typed or raw."""
+    if not eqx.is_array(x):
+        return False
+    typed = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return x.ndim == 0 if typed else (x.ndim == 1 and x.dtype == jnp.uint32)

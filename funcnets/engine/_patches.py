@@ -1,0 +1,48 @@
+"""Outputs that are a step's input with a small part overwritten, as a KV cache is.
+
+Collecting such outputs whole would copy every layer's cache for every token. The loop collects
+only the new parts instead, and writes them into the inputs afterwards, which XLA does in place.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+from jaxtyping import Array
+
+from ..tracing import Overwrite, Program, also_giving, overwrites
+from ._steps import Step
+
+
+class Patch(NamedTuple):
+    source: int  # which array of xs
+    parts: tuple[int, ...]  # which arrays of y hold the new part and its start indices
+
+
+def find_patches(steps: Sequence[Step], n_xs: int) -> tuple[list[Program], dict[int, Patch]]:
+    """The steps' programs with the parts as further outputs, and by output, its patch."""
+    found = [_overwrites_of_xs(step, n_xs) for step in steps]
+    form = lambda write: (write.input, [v.aval for v in write.parts])
+    programs, patches = [step.program for step in steps], {}
+    for k, write in found[0].items():
+        if all(k in own and form(own[k]) == form(write) for own in found):
+            start = len(programs[0].out_types) - len(steps[0].after.types)
+            patches[k] = Patch(write.input, tuple(range(start, start + len(write.parts))))
+            programs = [
+                also_giving(p, own[k].parts) for p, own in zip(programs, found, strict=True)
+            ]
+    return programs, patches
+
+
+def _overwrites_of_xs(step: Step, n_xs: int) -> dict[int, Overwrite]:
+    """With outputs numbered within y, and inputs within x."""
+    first_y, first_x = len(step.after.types), len(step.consts) + len(step.before.types)
+    return {
+        k - first_y: write._replace(input=write.input - first_x)
+        for k, write in overwrites(step.program).items()
+        if k >= first_y and 0 <= write.input - first_x < n_xs
+    }
+
+
+def apply_patch(xs: Array, part: Array, *starts: Array) -> Array:
+    return jax.vmap(jax.lax.dynamic_update_slice)(xs, part, starts)

@@ -1,0 +1,247 @@
+"""Reverse mode for a loop whose length is known only once it has run.
+
+Going back through a step needs its *residuals*: what its derivative keeps from the forward pass.
+Room for those of every step would follow the cap, however early the loop stops. So the tape has
+room for one *chunk* of up to 64 steps, and for *snapshots* of the state before some chunks. Going
+back, each earlier chunk is played again from a snapshot, which refills the residuals.
+
+The snapshots share a few slots. Write a chunk's number in base 32: its slot is the place and the
+value of its lowest digit that is not zero. In base 10, after chunk 234 the slots would hold
+
+    0, 100, 200;   140, ..., 190, 210, 220, 230;   225, ..., 229, 231, ..., 234
+
+Chunks 234 down to 230 each start from their own snapshot. For 229, the tape plays from 220 on,
+which writes the snapshots of 221 to 229 on the way; for 199, from 100 on. It holds that:
+
+- When the way back reaches a chunk, the snapshot that `_Slots.start_for` names is whole.
+- Memory is one chunk's residuals, and 31 states for each digit of the cap.
+- A loop of up to `32 ** d` chunks is played `d` more times, and one of a single chunk never.
+- Under `vmap`, all examples play as long as the longest, and `masked` holds the others still.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Int
+
+from ...tracing import (
+    Arrays,
+    Aval,
+    Program,
+    Sparse,
+    batch_max,
+    replace,
+    sections,
+    select,
+    size_in_bytes,
+    stacked_type,
+    trace,
+    zeros,
+)
+from ...tree import choose
+
+_BASE = 32
+_CHUNK_STEPS = 64  # longer chunks replay less, but every call clears a whole chunk
+_CHUNK_BYTES = 2**26
+
+Item = TypeVar("Item")
+Count = Int[Array, ""]
+
+
+def goes_on(state: Sequence[Item]) -> Item:
+    """A loop's state starts with its condition."""
+    return state[0]
+
+
+class Recording(NamedTuple):
+    steps: Count
+    residuals: Arrays  # of the last chunk that was played, with a row for each step
+    snapshots: Arrays  # the state before some chunks, with a row for each slot
+
+
+class _Playing(NamedTuple):
+    at: Count  # a chunk, or within a chunk, a step
+    state: Arrays
+    recording: Recording
+
+
+class _Rewinding(NamedTuple):
+    at: Count  # likewise, counting down
+    cotangents: Arrays  # of the moving constants so far, and of the moving state
+    recording: Recording | None
+
+
+class Tape:
+    """For a step from `(*consts, *state)` to the state, of whose arguments some are `moving`."""
+
+    def __init__(self, step: Program, n_consts: int, cap: int, moving: Sequence[bool]):
+        self.moving, self.n_consts, self.n_state = tuple(moving), n_consts, len(step.out_types)
+        moving_consts, self.moving_state = sections(moving, n_consts)
+        self.n_moving_consts = sum(moving_consts)
+
+        def linearised(*args: Array) -> tuple[Arrays, Any]:
+            def f(*values: Array) -> tuple[Arrays, Arrays]:
+                state = step(*replace(args, moving, values))
+                return select(state, self.moving_state), state
+
+            _, linear, state = jax.linearize(f, *select(args, moving), has_aux=True)
+            residuals, treedef = jax.tree.flatten(linear)
+            return [*state, *residuals], treedef
+
+        self._forward, self._held, self._linear = trace(linearised, *step.in_types)
+        from_state = [False] * (len(self._held) + n_consts) + [True] * self.n_state
+        # Residuals that no step changes, such as weights, stay off the tape.
+        _, self._varies = sections(self._forward.reached(from_state), self.n_state)
+        residual_types = select(self._forward.out_types[self.n_state :], self._varies)
+        most_steps = _CHUNK_BYTES // max(size_in_bytes(residual_types), 1)
+        self._chunk = max(1, min(cap, _CHUNK_STEPS, most_steps))
+        self._slots = _Slots(math.ceil(cap / self._chunk))
+        self._residual_types = [stacked_type(self._chunk, t) for t in residual_types]
+        n_slots = self._slots.count()
+        self._snapshot_types = [stacked_type(n_slots, t) for t in step.out_types if n_slots]
+        recorded = [jax.typeof(np.int32(0)), *self._residual_types, *self._snapshot_types]
+        self.n_recorded, self.out_types = len(recorded), [*step.out_types, *recorded]
+
+    def recording(self, flat: Arrays) -> Recording:
+        (steps,), residuals, snapshots = sections(flat, 1, len(self._residual_types))
+        return Recording(steps, residuals, snapshots)
+
+    def record(self, *args: Array, masked: bool = False) -> Arrays:
+        """The final state, and the recording's arrays. Under `vmap`, pass `masked`."""
+        consts, state = sections(args, self.n_consts)
+        zero, blank = jnp.int32(0), lambda types: list(map(zeros, types))
+        recording = Recording(zero, blank(self._residual_types), blank(self._snapshot_types))
+        end = self._play(consts, _Playing(zero, state, recording), None, masked)
+        return [*end.state, *jax.tree.leaves(end.recording)]
+
+    def rewind(self, args: Arrays, recording: Recording, given: Sparse, masked: bool) -> Arrays:
+        """The cotangents of the moving arguments, given those of the final state."""
+        (consts, _), n_sums = sections(args, self.n_consts), self.n_moving_consts
+        _, unvarying = self._step(args)
+        steps, longest = recording.steps, batch_max(recording.steps)
+        last_chunk = (longest - 1) // self._chunk
+
+        def linear(residuals: Arrays, row: Count | int) -> Callable[..., Arrays]:
+            return self._linear.unflatten(replace(unvarying, self._varies, _read(residuals, row)))
+
+        def back_step(first: Count, residuals: Arrays, now: _Rewinding) -> _Rewinding:
+            sums, of_state = sections(now.cotangents, n_sums)
+            f = lambda *tangents: select(linear(residuals, now.at)(*tangents), live)
+            pulled = jax.linear_transpose(f, *now.cotangents)(select(of_state, live))
+            of_consts, of_state = sections(pulled, n_sums)
+            new = [*map(jnp.add, sums, of_consts), *of_state]
+            new = _where(first + now.at < steps, new, now.cotangents) if masked else new
+            return _Rewinding(now.at - 1, new, None)
+
+        def back_chunk(now: _Rewinding) -> _Rewinding:
+            chunk, tape = now.at, cast(Recording, now.recording)
+            if tape.snapshots:
+                # The last chunk's residuals are still on the tape.
+                start = jnp.where(chunk == last_chunk, chunk + 1, self._slots.start_for(chunk))
+                state = _read(tape.snapshots, self._slots.of(start))
+                tape = self._play(consts, _Playing(start, state, tape), chunk + 1, masked).recording
+            first = chunk * self._chunk
+            top = _Rewinding(jnp.minimum(longest - first, self._chunk) - 1, now.cotangents, None)
+            step = functools.partial(back_step, first, tape.residuals)
+            return _Rewinding(chunk - 1, lax.while_loop(_is_left, step, top).cotangents, tape)
+
+        types = [jax.typeof(x).to_tangent_aval() for x in select(args, self.moving)]
+        given = select(given, self.moving_state)
+        live = _live(linear(recording.residuals, 0), types, [c is not None for c in given])
+        pairs = zip(types, [None] * n_sums + given, strict=True)
+        end = _Rewinding(last_chunk, [zeros(t) if c is None else c for t, c in pairs], recording)
+        return lax.while_loop(_is_left, back_chunk, end).cotangents
+
+    def _step(self, args: Arrays) -> list[Arrays]:
+        """The next state, and all the step's residuals."""
+        return sections(self._forward(*self._held, *args), self.n_state)
+
+    def _play(self, consts: Arrays, start: _Playing, end: Count | None, masked: bool) -> _Playing:
+        """Runs up to chunk `end`, or until the loop stops, and writes the tape."""
+        runs = lambda now: batch_max(goes_on(now.state))
+
+        def step(now: _Playing) -> _Playing:
+            active, tape = goes_on(now.state), now.recording
+            state, residuals = self._step([*consts, *now.state])
+            residuals = _write(tape.residuals, now.at, select(residuals, self._varies))
+            tape = Recording(tape.steps + active.astype(jnp.int32), residuals, tape.snapshots)
+            return _Playing(now.at + 1, _where(active, state, now.state) if masked else state, tape)
+
+        def chunk(now: _Playing) -> _Playing:
+            snapshots = now.recording.snapshots
+            snapshots = snapshots and _write(snapshots, self._slots.of(now.at), now.state)
+            first = _Playing(jnp.int32(0), now.state, now.recording._replace(snapshots=[]))
+            done = lax.while_loop(lambda now: runs(now) & (now.at < self._chunk), step, first)
+            return _Playing(now.at + 1, done.state, done.recording._replace(snapshots=snapshots))
+
+        return lax.while_loop(runs if end is None else lambda now: now.at < end, chunk, start)
+
+
+class _Slots:
+    """Where the snapshots of a loop of at most this many chunks go."""
+
+    def __init__(self, chunks: int):
+        self.chunks, self.powers = chunks, [_BASE**d for d in range(8) if _BASE**d < chunks]
+
+    def count(self) -> int:
+        if not self.powers:  # one chunk is never replayed
+            return 0
+        *lower, highest = self.powers
+        return len(lower) * (_BASE - 1) + math.ceil(self.chunks / highest)
+
+    def of(self, chunk: Count) -> Count:
+        place, power = self._lowest_digit(chunk)
+        digit = chunk // power % _BASE
+        return jnp.where(chunk == 0, 0, place * (_BASE - 1) + digit)
+
+    def start_for(self, chunk: Count) -> Count:
+        """The nearest chunk whose snapshot is whole, when the way back reaches this one."""
+        _, power = self._lowest_digit(chunk + 1)
+        return chunk + 1 - power
+
+    def _lowest_digit(self, chunk: Count) -> tuple[Count, Count]:
+        """The place of the lowest digit that is not zero, and that place's power."""
+        place, power = jnp.int32(0), jnp.int32(1)
+        for higher in self.powers[1:]:
+            divides = chunk % higher == 0
+            place, power = place + divides.astype(jnp.int32), jnp.where(divides, higher, power)
+        return place, power
+
+
+def _live(linear: Callable[..., Arrays], types: list[Aval], live: list[bool]) -> list[bool]:
+    """Which parts of the state ever have a cotangent. A zero for the rest might meet infinity."""
+    program = trace(lambda *tangents: (linear(*tangents), None), *types).program
+    while True:
+        _, used = program.only(live, effects=True)
+        more = list(map(operator.or_, live, used[len(used) - len(live) :]))
+        if more == live:
+            return live
+        live = more
+
+
+def _where(active: Array, new: Arrays, old: Arrays) -> Arrays:
+    """Under `vmap`, the examples that have stopped wait for the rest."""
+    return [choose(active, *pair) for pair in zip(new, old, strict=True)]
+
+
+def _is_left(now: _Rewinding) -> Array:
+    return now.at >= 0
+
+
+def _read(buffers: Arrays, row: Count | int) -> Arrays:
+    options = {"keepdims": False, "allow_negative_indices": False}
+    return [lax.dynamic_index_in_dim(buffer, row, 0, **options) for buffer in buffers]
+
+
+def _write(buffers: Arrays, row: Count, values: Arrays) -> Arrays:
+    return [
+        lax.dynamic_update_slice_in_dim(buffer, x[None], row, 0, allow_negative_indices=False)
+        for buffer, x in zip(buffers, values, strict=True)
+    ]

@@ -1,0 +1,46 @@
+"""Programs, their cache and our primitive. Only this folder imports JAX's extension modules."""
+
+from ._arrays import (
+    Arrays,
+    Sparse,
+    borrow,
+    check_no_manual_axes,
+    detach,
+    replace,
+    scatter,
+    sections,
+    select,
+    size_in_bytes,
+    sliced_type,
+    stacked_type,
+    whole_first_axis,
+    zeros,
+)
+from ._cache import compile_once, eagerly, is_transformed
+from ._contents import operation
+from ._initialise import (
+    TreeTrace,
+    for_each,
+    initialise,
+    map_examples,
+    silent_key,
+    trace_example,
+    vmaps_exactly,
+)
+from ._interpret import AnyJaxpr, Aval, Equation, as_array, bind, interpret, scan_sizes
+from ._op import InAxes, MappedAxis, Op, batch_max, jvp_of, refuse_derivative
+from ._patterns import (
+    Overwrite,
+    Passing,
+    also_giving,
+    convolves,
+    end_of_raising,
+    makes_ref,
+    overwrites,
+    passed_on,
+    scalars_in,
+)
+from ._program import Program, Trace, trace
+from ._remat import Remat, by_default, checkpoint
+from ._rounding import inner_rounding
+from ._surroundings import Surroundings, uses_name

@@ -1,0 +1,51 @@
+"""Runs a trace equation by equation, for code that gives some of them another meaning."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jaxtyping import Array
+
+Equation = JaxprEqn
+Aval = ShapedArray  # an array's type, as `jax.typeof` gives it
+AnyJaxpr = Jaxpr | ClosedJaxpr
+
+
+def bind(eqn: JaxprEqn, *args: Any) -> list[Any]:
+    """One equation's outputs, on other operands."""
+    with eqn.ctx.manager:
+        out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return out if eqn.primitive.multiple_results else [out]
+
+
+def interpret(
+    jaxpr: AnyJaxpr,
+    args: Sequence[Any],
+    run: Callable[..., Any],
+    constant: Callable[..., Any] = lambda x, _: x,
+) -> list[Any]:
+    """Evaluates a jaxpr with `run(eqn, *operands)`, and `constant(value, type)` for constants."""
+    consts, jaxpr = getattr(jaxpr, "consts", ()), cast(Jaxpr, getattr(jaxpr, "jaxpr", jaxpr))
+    values = {v: constant(x, v.aval) for v, x in zip(jaxpr.constvars, consts, strict=True)}
+    values.update(zip(jaxpr.invars, args, strict=True))
+    read = lambda v: constant(v.val, v.aval) if isinstance(v, Literal) else values[v]
+    for eqn in jaxpr.eqns:
+        values.update(zip(eqn.outvars, run(eqn, *map(read, eqn.invars)), strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def scan_sizes(scan: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are its carry."""
+    body = scan.params["jaxpr"]
+    body = getattr(body, "jaxpr", body)
+    unsliced = lambda *vs: sum(v.aval.ndim == w.aval.ndim for v, w in zip(*vs, strict=True))
+    n_carry = unsliced(scan.outvars, body.outvars)
+    return unsliced(scan.invars, body.invars) - n_carry, n_carry
+
+
+def as_array(x: Any) -> Array:
+    """A jaxpr hands back its literals as Python numbers, and NumPy inputs as they came."""
+    return x if isinstance(x, jax.Array) else jnp.asarray(x)

@@ -1,0 +1,168 @@
+"""What all the trainers of one run share, and how they find the compiled step for a batch."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from ..checkpoint import Past
+from ..containers.bank import banks_in
+from ..optim import State
+from ..tracing import Arrays, Aval, is_transformed, trace, uses_name
+from ..tree import Skeleton, fingerprint, outline, put, split, within
+from ._buffers import Buffers
+from ._compile import Executable, Mode, TracedStep, compile_step
+from ._explain import explain_compilation
+from ._mesh import place_batch, sharding_on
+from .batches import Batch, Batches, fits_32_bits, show_place, use_stand_ins, with_fewest_texts
+from .step import Guard, Method, measure, take_step
+
+_NO_TEXT: frozenset[int] = frozenset()
+
+
+class Compiled(NamedTuple):
+    executable: Executable
+    metrics: Skeleton
+    types: int  # of the state afterwards
+    data_types: Sequence[Aval]
+    text_read: frozenset[int]
+    guard: Guard | None
+
+    def text_of(self, batch: Batch) -> Hashable:
+        """Equal for the batches of one kind that this serves."""
+        return _text_of(batch, self.text_read)
+
+
+def _text_of(batch: Batch, read: frozenset[int]) -> Hashable:
+    return fingerprint(tuple((i, batch.texts[i]) for i in sorted(read))) if read else None
+
+
+class Setup:
+    """What all the trainers of one run share: everything but the arrays."""
+
+    def __init__(
+        self,
+        method: Method,
+        state: State,
+        mesh: Mesh | None,
+        donate: bool,
+        explain: bool,
+    ):
+        arrays, self.state = split(state)
+        self.method, self.mesh, self.donate, self.explain = method, mesh, donate, explain
+        self.shardings = [sharding_on(mesh, x) for x in arrays] if mesh else None
+        self.batches = Batches(banks_in(state.model))
+        self.past = Past()  # as far as all these trainers share it
+        self._text_read: dict[Hashable, frozenset[int]] = {}
+        self._compiled: dict[Hashable, Compiled] = {}
+        self._types: dict[Hashable, int] = {}
+
+    def number(self, types: Any) -> int:
+        """A short name for the types of the state's arrays, which is quick to look up."""
+        return self._types.setdefault(tuple(types), len(self._types))
+
+    def read(self, arguments: tuple[Any, ...]) -> Batch:
+        batch = self.batches.read(arguments)
+        if self.mesh is None:
+            return batch
+        return batch.with_data([place_batch(x, self.mesh) for x in batch.data])
+
+    def compiled(self, mode: Mode, state: Buffers, types: int, batch: Batch) -> Compiled:
+        lasting = not is_transformed()
+        signature = mode, types, batch.kind, lasting and _context()
+        read = self._text_read.get(signature, _NO_TEXT) if batch.texts else _NO_TEXT
+        if lasting and (found := self._compiled.get((signature, _text_of(batch, read)))):
+            return found
+        arrays = state.peek()
+        traced, read = self._trace(mode, arrays, batch, read if lasting else None)
+        found = self._compile(mode, traced, arrays, batch, read)
+        if lasting:
+            self._text_read[signature] = read
+            self._compiled[signature, found.text_of(batch)] = found
+        return found
+
+    def _trace(
+        self, mode: Mode, arrays: list[Array], batch: Batch, read: frozenset[int] | None
+    ) -> tuple[TracedStep, frozenset[int]]:
+        """The step, and which text it reads. It is known to read `read`, or if None, all."""
+
+        def with_texts(texts: Sequence[Any]) -> TracedStep:
+            flat = lambda arrays, data: self._flat(mode, arrays, batch.fill(data, texts))
+            with within(self.mesh):
+                program, held, found = trace(flat, arrays, batch.data)
+            return TracedStep(program, held, len(arrays), *found)
+
+        every = frozenset(range(len(batch.texts)))
+        try:
+            known = every if read is None else read
+            traced, read = with_fewest_texts(with_texts, batch.texts, known)
+        except Exception as error:
+            for hint in self.batches.misspelt(batch):
+                error.add_note(hint)
+            raise
+        if read != every and uses_name((self.method.loss, self.state.fill(arrays)), "type"):
+            real = with_texts(batch.texts)
+            if real.identity() != traced.identity():
+                return real, every
+        return traced, read
+
+    def _flat(self, mode: Mode, arrays: Arrays, batch: tuple[object, ...]) -> tuple[Arrays, Any]:
+        """A TracedStep's outputs, and its last three fields."""
+        state, verdict = self.state.fill(arrays), None
+        if mode == "inference" or mode == "training":
+            metrics = measure(self.method, state, batch, mode == "inference")
+        else:
+            state, metrics, verdict = take_step(self.method, state, batch, mode)
+        (new, _), (outs, skeleton) = split(state), split(metrics)
+        use_stand_ins(skeleton.leaves)
+        changed = [i for i, x in enumerate(new) if x is not arrays[i]]
+        if self.mesh and self.shardings:
+            new = list(map(put, new, self.shardings))
+            outs = [put(x, jax.NamedSharding(self.mesh, jax.P())) for x in outs]
+        outs = [*outs, verdict.taken] if verdict else outs
+        return [*(new[i] for i in changed), *outs], (changed, skeleton, verdict and verdict.guard)
+
+    def _compile(
+        self, mode: Mode, traced: TracedStep, arrays: Arrays, batch: Batch, text: frozenset[int]
+    ) -> Compiled:
+        executable = compile_step(traced, mode, self.donate, arrays, batch.data)
+        for i in (i for i in executable.data_read if not fits_32_bits(batch.data[i])):
+            raise OverflowError(
+                f"{show_place(batch.places[i])} holds integers that need more than 32 bits, which "
+                "JAX would wrap around. Convert them in the loader, or turn on `jax_enable_x64`."
+            )
+        if self.explain:
+            texts = [x if i in text else "text" for i, x in enumerate(batch.texts)]
+            shown = {"model": self.state.fill(arrays).model, "batch": batch.fill(batch.data, texts)}
+            explain_compilation(executable.jitted, mode, outline(shown))
+        if self.mesh:
+            call = functools.partial(_call_within, self.mesh, executable.call)
+            executable = executable._replace(call=call)
+        _, after, data_types = traced.types()
+        return Compiled(
+            executable, traced.metrics, self.number(after), data_types, text, traced.guard
+        )
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Context:
+    """Stands for the settings under which it was made, such as `jax.default_matmul_precision`."""
+
+
+_WITHOUT_JIT = _Context()
+
+
+@jax.jit
+def _context() -> _Context:
+    """JAX traces this anew whenever it would trace any function anew."""
+    return _Context() if is_transformed() else _WITHOUT_JIT
+
+
+def _call_within(mesh: Mesh, call: Callable[..., Any], *args: Any) -> Any:
+    with within(mesh):
+        return call(*args)

@@ -1,0 +1,3 @@
+"""The bank entries that a step looks up."""
+
+from ._entries import Entries

@@ -1,0 +1,147 @@
+"""Follows a bank's arrays through a traced loss, to where entries are looked up in them."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from ...containers import Level, Levels
+from ...tracing import AnyJaxpr, Equation, as_array, bind, interpret, scan_sizes, trace
+from ...tree import TAKE
+
+Index = Int[Array, "..."]
+Found = tuple[Levels, tuple[Index, ...]]  # down to a bank, and indices on each that broadcast
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A parameter of a bank. Lookups read `part`, and every other use reads `full`."""
+
+    full: Array
+    part: Array
+    taken: tuple[Index, ...]  # the indices so far, where the bank is inside a stack or another
+    levels: Levels = dataclasses.field(metadata={"static": True})
+
+    @property
+    def level(self) -> Level:
+        return self.levels[len(self.taken)]
+
+
+class Reader:
+    """Evaluates a jaxpr on Tables. `place` gives the row of `part` for a row of `full`."""
+
+    def __init__(self, place: Callable[[Level, Index], Index] | None):
+        self.place = place
+        self.found: list[Found] = []  # only without `place`
+
+    def __call__(self, jaxpr: AnyJaxpr, args: Sequence[Any]) -> list[Array]:
+        return list(map(_full, interpret(jaxpr, args, self._equation)))
+
+    def _equation(self, eqn: Equation, *args: Any) -> list[Any]:
+        rule = _RULES.get(eqn.primitive.name) if any(isinstance(x, Table) for x in args) else None
+        outs = rule and rule(self, eqn, *args)
+        return (
+            bind(eqn, *(_full(x) if isinstance(x, Table) else x for x in args))
+            if outs is None
+            else outs
+        )
+
+    def _gather(self, eqn: Equation, table: Table, indices: Array) -> list[Any] | None:
+        numbers, index = eqn.params["dimension_numbers"], as_array(indices)[..., 0]
+        taken = (*table.taken, index)
+        last = len(taken) == len(table.levels)
+        if not (
+            numbers.start_index_map == numbers.collapsed_slice_dims == (0,)
+            and not numbers.operand_batching_dims
+            and eqn.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP
+            and (last or (not index.ndim and eqn.params["slice_sizes"][1:] == table.full.shape[1:]))
+        ):
+            return None
+        if table.level.in_bank and self.place:
+            index = self.place(table.level, index)
+        elif table.level.in_bank:
+            alike = (jnp.reshape(i, i.shape or (1,) * index.ndim) for i in taken)
+            self.found.append((table.levels[: len(taken)], tuple(alike)))
+        if last:
+            return bind(eqn, table.part, index[..., None])
+        part = table.part.at[index].get(mode="fill", wrap_negative_indices=False)
+        return [Table(bind(eqn, table.full, indices)[0], part, taken, table.levels)]
+
+    def _jit(self, eqn: Equation, *args: Any) -> list[Any]:
+        before = len(self.found)
+        outs = interpret(eqn.params["jaxpr"], args, self._equation)
+        if eqn.params["name"] == TAKE:  # one index for all the arrays
+            self.found[before:] = dict(self.found[before:]).items()
+        return outs
+
+    def _checkpoint(self, eqn: Equation, *args: Any) -> list[Any]:
+        run = lambda: self(eqn.params["jaxpr"], args)
+        if not self.place:
+            return run()
+        prevent_cse = eqn.params["prevent_cse"] is not False
+        inner = lambda args: self(eqn.params["jaxpr"], args)
+        return jax.checkpoint(inner, policy=eqn.params["policy"], prevent_cse=prevent_cse)(args)
+
+    def _cond(self, eqn: Equation, chosen: Array, *args: Any) -> list[Any] | None:
+        if eqn.params.get("branches_platforms"):
+            return None
+        branches = eqn.params["branches"]
+        for k, branch in enumerate(() if self.place else branches):
+            (inner := Reader(None))(branch, args)
+            for levels, (*outer, index) in inner.found:
+                self.found.append(
+                    (levels, (*outer, jnp.where(chosen == k, index, levels[-1].size)))
+                )
+        return jax.lax.switch(chosen, [lambda b=b: Reader(self.place)(b, args) for b in branches])
+
+    def _scan(self, eqn: Equation, *args: Any) -> list[Any] | None:
+        body, length = eqn.params["jaxpr"], eqn.params["length"]
+        if not length:
+            return None
+        n_consts, n_carry = scan_sizes(eqn)
+        first_x = n_consts + n_carry
+        consts, init = args[:n_consts], list(map(_full, args[n_consts:first_x]))
+        tables = [
+            x if isinstance(x, Table) and not x.level.in_bank else None for x in args[first_x:]
+        ]
+        pairs = zip(tables, args[first_x:], strict=True)
+        xs = jnp.arange(length), [(t.full, t.part) if t else _full(x) for t, x in pairs]
+        where: list[Levels] = []
+
+        def step(carry: list[Array], x: Any) -> tuple[list[Array], Any]:
+            pairs = zip(tables, x[1], strict=True)
+            own = [Table(a[0], a[1], (*t.taken, x[0]), t.levels) if t else a for t, a in pairs]
+            outs = (reader := Reader(self.place))(body, [*consts, *carry, *own])
+            where[:] = [levels for levels, _ in reader.found]
+            return outs[:n_carry], (outs[n_carry:], [indices for _, indices in reader.found])
+
+        options = {name: eqn.params[name] for name in ("reverse", "unroll")}
+        carry, (ys, found) = jax.lax.scan(step, init, xs, **options)
+        if found:
+            # An index that is the same in every step counts once, and needs no loop.
+            first = jax.tree.leaves((init, x := jax.tree.map(lambda a: a[0], xs)))
+            program, held, _ = trace(lambda *a: (jax.tree.leaves(step(*a)[1][1]), None), init, x)
+            varies = program.reached([False] * len(held) + [True] * len(first))
+            each = zip(varies, jax.tree.leaves(found), program(*held, *first), strict=True)
+            indices = [every if varying else one[None] for varying, every, one in each]
+            self.found += zip(
+                where, jax.tree.unflatten(jax.tree.structure(found), indices), strict=True
+            )
+        return [*carry, *ys]
+
+
+_RULES: dict[str, Callable[..., list[Any] | None]] = {
+    "gather": Reader._gather,
+    "jit": Reader._jit,
+    "remat2": Reader._checkpoint,
+    "cond": Reader._cond,
+    "scan": Reader._scan,
+}
+
+
+def _full(x: Any) -> Array:
+    return x.full if isinstance(x, Table) else as_array(x)

@@ -1,0 +1,46 @@
+"""Moves arrays between devices, processes and the host."""
+
+import contextlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jaxtyping import Array
+
+from ._index import is_traced
+
+
+def named_sharding(x: Any) -> NamedSharding | None:
+    sharding = None if is_traced(x) else getattr(x, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) else None
+
+
+def put(x: Any, sharding: Any) -> Array:
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return x.update(sharding=sharding)  # pyright: ignore[reportReturnType]
+    if is_traced(x):
+        return jax.lax.with_sharding_constraint(x, sharding)
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):  # JAX spreads no key over processes
+        return jax.random.wrap_key_data(put(jax.random.key_data(x), sharding), dtype=x.dtype)
+    return jax.device_put(x, sharding)
+
+
+def copy_array(x: Array) -> Array:
+    # `device_put` needs no compiling, but cannot copy what is spread over processes.
+    return jax.device_put(x, may_alias=False) if x.is_fully_addressable else x.copy()
+
+
+def on_host(x: Any) -> np.ndarray:
+    """All of an array, also one that is spread over processes. Each of them must call this."""
+    if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+        x = jax.device_put(x, x.sharding.update(spec=jax.P()))  # pyright: ignore
+    return np.asarray(x)
+
+
+def within(mesh: Mesh | None) -> Any:
+    """A context in which a mesh that the user has set, with explicit axes, is out of the way."""
+    if mesh is None or not jax.sharding.get_abstract_mesh().explicit_axes:
+        return contextlib.nullcontext()
+    return jax.set_mesh(mesh)

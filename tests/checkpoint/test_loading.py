@@ -1,0 +1,164 @@
+"""Partial loads, and safetensors files from other programs."""
+
+import json
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import safetensors.numpy
+
+import funcnets as fn
+from funcnets.testing import assert_close
+
+from ..optim.test_optimisers import same_bits
+from ..reference import KEY, normal
+from .test_checkpoints import linear
+
+X = normal(0, 3, 2)
+
+
+def network(seed):
+    stack = fn.Stack(lambda key: fn.nn.Linear(2, 2, key=key), 3, key=jax.random.key(seed))
+    return fn.nn.Sequential(stack, linear(seed))
+
+
+@pytest.mark.parametrize("saved_as", ["model", "trainer"])
+def test_an_adapted_model_fills_from_its_base(saved_as, path):
+    trainer = lambda model: fn.Trainer(model, optax.adam(0.1), lambda model: model(X).sum())
+    fn.save(path, network(0) if saved_as == "model" else trainer(network(0)))
+    adapted = fn.nn.add_lora(network(1), 1, key=KEY)
+    assert_close(fn.load(path, adapted, partial=True)(X), network(0)(X))
+    if saved_as == "trainer":
+        assert_close(fn.load(path, trainer(adapted), partial=True).model(X), network(0)(X))
+
+
+def test_a_partial_load_says_what_it_left(tmp_path, capsys):
+    fn.save(tmp_path / "file", {"body": linear(0), "old": linear(1)})
+    loaded = fn.load(tmp_path / "file", {"body": linear(2), "new": linear(3)}, partial=True)
+    assert same_bits(loaded, {"body": linear(0), "new": linear(3)})
+    kept, passed = capsys.readouterr().err.splitlines()
+    assert kept.endswith("kept from `like`: new.kernel, new.bias")
+    assert passed.endswith("passed over in the file: old.bias, old.kernel")
+
+
+@pytest.mark.parametrize("like", [[linear(0, 3)] * 2, fn.Stack.of([linear(0, 3)] * 2)])
+def test_a_renamed_leaf_is_refused(like, tmp_path):
+    arrays = {"weight": np.ones((3, 2), np.float32), "bias": np.ones(3, np.float32)}
+    flat = {f"{i}.{name}": x for i in range(2) for name, x in arrays.items()}
+    safetensors.numpy.save_file(flat, tmp_path / "file")
+    with pytest.raises(ValueError, match=r"1\.kernel: not in the file, which has 1\.weight"):
+        fn.load(tmp_path / "file", like, partial=True)
+
+
+def test_other_entries_of_a_bank_are_not_renamed_ones(tmp_path):
+    bank = lambda names, x: fn.Bank.of(dict.fromkeys(names, jnp.full(2, x)))
+    fn.save(tmp_path / "file", bank("ab", 1.0))
+    loaded = fn.load(tmp_path / "file", bank("bc", 0.0), partial=True)
+    assert [x[0] for x in loaded.values()] == [1, 0]
+
+
+TENSORS = {f"layers.{i}.w": np.full(2, i, np.float32) for i in range(4)}
+LIKE = {"layers": fn.Stack.of([{"w": jnp.zeros(2)}] * 4)}
+
+
+def hub_folder(folder, shards):
+    """As the Hub's cache has it: links to blobs, beside other files."""
+    (folder / "blobs").mkdir()
+    (snapshot := folder / "snapshot").mkdir()
+    (snapshot / "config.json").write_text("{}")
+    name = lambda i: f"model-{i % shards + 1:05}-of-{shards:05}" if shards > 1 else "model"
+    places = {tensor: f"{name(i)}.safetensors" for i, tensor in enumerate(TENSORS)}
+    files = {
+        file: safetensors.numpy.save({k: x for k, x in TENSORS.items() if places[k] == file})
+        for file in places.values()
+    }
+    if shards > 1:
+        files["model.safetensors.index.json"] = json.dumps({"weight_map": places}).encode(
+            "utf-8-sig"
+        )
+    for i, (file, data) in enumerate(files.items()):
+        (folder / "blobs" / str(i)).write_bytes(data)
+        (snapshot / file).symlink_to(folder / "blobs" / str(i))
+    return snapshot
+
+
+@pytest.mark.parametrize("read", [fn.load, lambda path, like: fn.flax.port(like, path)])
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_hugging_face_folder(read, shards, tmp_path):
+    folder = hub_folder(tmp_path, shards)
+    for source in folder, *folder.glob("model.safetensors*"):
+        assert [layer["w"][0] for layer in read(source, LIKE)["layers"]] == [0, 1, 2, 3]
+
+
+def test_a_folder_that_is_not_whole_is_not_called_damaged(tmp_path):
+    folder = hub_folder(tmp_path, 3)
+    (folder / "model-00002-of-00003.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match=r"00002-of-00003\.safetensors, which is not there"):
+        fn.load(folder, LIKE)
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"w": "../blobs/0"}}')
+    with pytest.raises(ValueError, match="outside its folder"):
+        fn.load(folder, LIKE)
+    (folder / "model.safetensors.index.json").unlink()
+    with pytest.raises(ValueError, match="no index of them"):
+        fn.load(folder, LIKE)
+    with pytest.raises(FileNotFoundError):
+        fn.load(folder / "absent", LIKE)
+    (folder / "model.bin").write_bytes(b"PK\3\4" + bytes(40))
+    with pytest.raises(ValueError, match="is a zip or pickle file"):
+        fn.load(folder / "model.bin", LIKE)
+
+
+WIDE = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+# The numbers 1, 2, 1, 2, written out from each format's exponent bias.
+NARROW = {
+    "F8_E4M3": ("float8_e4m3fn", [0x38, 0x40] * 2),
+    "F8_E4M3FNUZ": ("float8_e4m3fnuz", [0x40, 0x48] * 2),
+    "F8_E5M2": ("float8_e5m2", [0x3C, 0x40] * 2),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", [0x40, 0x44] * 2),
+    "F8_E8M0": ("float8_e8m0fnu", [127, 128] * 2),
+    "F6_E2M3": ("float6_e2m3fn", 0b010000_001000_010000_001000.to_bytes(3, "little")),
+    "F6_E3M2": ("float6_e3m2fn", 0b010000_001100_010000_001100.to_bytes(3, "little")),
+    "F4": ("float4_e2m1fn", [0b0100_0010] * 2),
+}
+
+
+@pytest.mark.parametrize("name", [*WIDE, *NARROW])
+def test_every_dtype_of_safetensors(name, tmp_path):
+    expected = np.array([[1, 2], [1, 2]]).astype(jnp.dtype(WIDE.get(name) or NARROW[name][0]))
+    data = expected.tobytes() if name in WIDE else bytes(NARROW[name][1])
+    entry = {"dtype": name, "shape": [2, 2], "data_offsets": [0, len(data)]}
+    header = json.dumps({"w": entry}).encode()
+    (tmp_path / "file").write_bytes(len(header).to_bytes(8, "little") + header + data)
+    like = {"w": np.zeros_like(expected)}
+    for tree in fn.load(tmp_path / "file", like), fn.flax.read_checkpoint(tmp_path / "file"):
+        assert tree["w"].dtype == expected.dtype and tree["w"].tolist() == expected.tolist()
+
+
+def test_a_flat_dict_loads_from_the_file_that_it_was_saved_to(tmp_path):
+    flat = {"a": np.ones(1), "a.b": np.ones(2), "50%": np.ones(3)}
+    safetensors.numpy.save_file(flat, tmp_path / "file")
+    assert eqx.tree_equal(fn.load(tmp_path / "file", {k: 0 * x for k, x in flat.items()}), flat)
+
+
+def test_adapters_that_were_saved_alone_load(tmp_path):
+    make = lambda: fn.nn.add_lora(fn.freeze(network(0)), 1, key=KEY)
+    trained = fn.Trainer(make(), optax.sgd(0.1), lambda model: model(X).sum()).step()[0].model
+    own = lambda path, x: x if "lora_" in str(path[-1]) else None
+    fn.save(tmp_path / "file", jax.tree.map_with_path(own, fn.unfreeze(trained)))
+    assert same_bits(fn.load(tmp_path / "file", make(), partial=True), trained)
+
+
+def test_port_does_not_read_past_our_checkpoint_in_a_folder(tmp_path):
+    fn.save(folder := hub_folder(tmp_path, 1), LIKE)
+    with pytest.raises(ValueError, match="holds a checkpoint of funcnets"):
+        fn.flax.port(LIKE, folder)

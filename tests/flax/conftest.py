@@ -1,0 +1,15 @@
+import jax
+import pytest
+
+from ..reference import import_nnx
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _flax_promotes_ranks():
+    with jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.fixture
+def nnx():
+    return import_nnx()

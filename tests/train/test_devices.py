@@ -1,0 +1,185 @@
+"""Sharded arrays, on eight simulated devices. Those must be set up before JAX starts."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import funcnets as fn
+from funcnets.testing import assert_close, compilations
+
+from ..reference import KEY, normal
+from . import distributed
+
+SIMULATED = jax.default_backend() == "cpu" and jax.device_count() == 8
+on_eight_devices = pytest.mark.skipif(not SIMULATED, reason="runs in the process started below")
+KINDS = [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto]
+
+PER_EXAMPLE = {
+    "while": lambda w, x, n: (
+        fn.while_loop(lambda c: c.max() > n / 9, lambda c: c * w, x, max_steps=99).value
+    ),
+    "count": lambda w, x, n: fn.repeat(lambda c: jnp.sin(c * w), x, n, max_steps=4),
+    "fixed point": lambda w, x, n: fn.fixed_point(lambda z: w * jnp.tanh(z) + x / n, x).value,
+    "valid": lambda w, x, n: fn.fold(lambda c, u: jnp.tanh(c * w + u), x[0], x, valid=n),
+}
+
+
+def mesh(kind):
+    return jax.set_mesh(jax.make_mesh((4,), ("d",), (kind,), devices=jax.devices()[:4]))
+
+
+@pytest.mark.skipif(SIMULATED, reason="this is that process")
+def test_in_a_process_with_eight_devices():
+    env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", __file__], env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-5000:]
+
+
+@on_eight_devices
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_sharded_layer_axis(kind):
+    stack = fn.Stack(lambda key: fn.nn.Linear(2, 2, key=key), 4, key=KEY)
+    x = expected = normal(0, 8, 2)
+    for layer in stack:
+        expected = layer(expected)
+    with mesh(kind):
+        sharded = jax.device_put((stack, x), jax.P("d"))
+        outputs = [run(*sharded) for run in (fn.Stack.__call__, jax.jit(fn.Stack.__call__))]
+    assert_close(outputs, [expected] * 2)
+
+
+@on_eight_devices
+def test_a_carry_that_comes_to_vary_by_device():
+    total = lambda xs: fn.fold(jnp.add, jnp.zeros(1), xs)
+    with mesh(KINDS[1]):
+        sums = jax.shard_map(total, in_specs=jax.P("d"), out_specs=jax.P("d"))(
+            jnp.arange(8.0)[:, None]
+        )
+    assert sums.tolist() == [1, 5, 9, 13]
+
+
+@on_eight_devices
+@pytest.mark.parametrize("how", [*KINDS, "shard_map"])
+@pytest.mark.parametrize("name", PER_EXAMPLE)
+def test_examples_that_stop_apart_on_different_devices(name, how):
+    batched = jax.vmap(PER_EXAMPLE[name], (None, 0, 0))
+    if (name, how) == ("fixed point", KINDS[0]):  # JAX cannot vmap a linear solve over such an axis
+        batched = lambda w, x, n: PER_EXAMPLE[name](w, x, n[:, None])
+    gradient = lambda f: jax.jit(jax.value_and_grad(lambda *args: f(*args).sum()))
+    batch = jnp.abs(normal(0, 8, 4)), jnp.array([1, 1, 2, 3, 4, 4, 2, 1])
+    expected = gradient(batched)(0.5, *batch)
+    with mesh(KINDS[1] if how == "shard_map" else how):
+        batch = jax.device_put(batch, jax.P("d"))
+        if how == "shard_map":
+            specs = {"in_specs": (jax.P(), jax.P("d"), jax.P("d")), "out_specs": jax.P("d")}
+            with pytest.raises(NotImplementedError, match="check_vma=False"):
+                gradient(jax.shard_map(batched, **specs))(0.5, *batch)
+            batched = jax.shard_map(batched, **specs, check_vma=False)
+        actual = gradient(batched)(0.5, *batch)
+    assert_close(actual, expected)
+
+
+@on_eight_devices
+@pytest.mark.parametrize("how", [*KINDS, "shard_map"])
+def test_batch_norm_and_convolution_across_devices(how):
+    def loss(conv, x, axis_name=None):
+        y, norm = fn.nn.BatchNorm(3, axis_name=axis_name)(conv(x))
+        total = jnp.sin(y).sum()
+        return jax.lax.psum(total, axis_name) if axis_name else total, (norm.mean, norm.var)
+
+    conv, x = fn.nn.Conv(2, 3, 3, key=KEY), normal(0, 8, 5, 2)
+    gradient = lambda f: jax.jit(jax.value_and_grad(f, has_aux=True))
+    expected = gradient(loss)(conv, x)
+    with mesh(KINDS[1] if how == "shard_map" else how):
+        f = loss
+        if how == "shard_map":
+            f = jax.shard_map(
+                lambda *a: loss(*a, "d"), in_specs=(jax.P(), jax.P("d")), out_specs=jax.P()
+            )
+        actual = gradient(f)(conv, jax.device_put(x, jax.P("d")))
+    assert_close(actual, expected)
+
+
+@on_eight_devices
+@pytest.mark.parametrize("how", ["data", "sharded", "two axes"])
+def test_training_on_a_mesh_equals_one_device(how, tmp_path):
+    shape, names = ((2, 4), ("d", "f")) if how == "two axes" else ((8,), ("f",))
+    grid = jax.make_mesh(shape, names, (KINDS[0],) * len(shape))
+    build = jax.jit(lambda key: fn.shard(distributed.network(key), grid, "f"))
+    with jax.set_mesh(grid) if how == "data" else contextlib.nullcontext():
+        model = distributed.network(KEY) if how == "data" else build(KEY)
+        start = distributed.trainer(model, mesh=grid if how == "data" else None)
+        for steps in 1, 2:
+            start.fit(distributed.batch, steps, checkpoint=tmp_path / "run", progress=False)
+        with compilations() as events:
+            end = start.fit(distributed.batch, 5, checkpoint=tmp_path / "run", progress=False)
+        stepped, scores = end.step(*distributed.batch(5))[0], end.evaluate([distributed.batch(5)])
+    assert not events
+    expected = distributed.on_one_device(5)
+    assert_close(*jax.device_get((end.model, expected.model)))
+    assert_close(*jax.device_get((stepped.model, expected.step(*distributed.batch(5))[0].model)))
+    assert scores == pytest.approx(expected.evaluate([distributed.batch(5)]), 1e-4)
+    for tree in stepped.model, stepped.opt_state[1][0].mu:
+        kernel = jax.tree.leaves(tree["blocks"])[0]
+        assert (
+            kernel.addressable_shards[0].data.size * (1 if how == "data" else shape[-1])
+            == kernel.size
+        )
+        assert len(kernel.devices()) == 8 and len(kernel.addressable_shards[0].data) == 8
+
+
+@on_eight_devices
+def test_a_sharded_build_holds_no_whole_array(tmp_path):
+    grid = jax.make_mesh((8,), ("f",))
+    make = lambda key: fn.Stack(lambda key: fn.nn.Linear(256, 256, key=key), 8, key=key)
+    built = jax.jit(lambda key: fn.shard(make(key), grid)).lower(KEY).compile()
+    memory = built.memory_analysis()
+    assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 8 * 256 * 256 * 4
+    fn.save(tmp_path / "file", built(KEY))
+    loaded = fn.load(tmp_path / "file", fn.shard(jax.eval_shape(make, KEY), grid))
+    assert jax.tree.leaves(loaded)[0].addressable_shards[0].data.shape == (8, 32, 256)
+    assert_close(jax.device_get(loaded), make(KEY))
+
+
+@on_eight_devices
+def test_a_trainer_on_arrays_with_explicit_sharding():
+    stack, x = fn.Stack(lambda key: fn.nn.Linear(2, 2, key=key), 4, key=KEY), normal(0, 8, 2)
+    step = lambda m, x: fn.Trainer(m, optax.lamb(0.1), lambda m, x: m(x).sum()).step(x)[0].model
+    expected = step(stack, x)
+    with mesh(KINDS[0]):
+        actual = step(jax.device_put(stack, jax.P()), jax.device_put(x, jax.P("d")))
+    assert_close(jax.device_get(actual), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(SIMULATED, reason="runs in the first process")
+@pytest.mark.parametrize("signal", ["SIGTERM", "SIGINT"])
+def test_two_processes_equal_one_device_and_save_when_one_is_stopped(signal, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    command = [sys.executable, "-m", "tests.train.distributed", address, tmp_path / "run", signal]
+    options = {"env": env, "stdout": subprocess.PIPE, "text": True}
+    workers = [subprocess.Popen([*command, rank], **options) for rank in "01"]
+    try:
+        stops = [worker.communicate(timeout=240)[0].split()[-2:] for worker in workers]
+        assert [worker.returncode for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    like, expected = distributed.trainer(distributed.network(KEY)), distributed.on_one_device(5)
+    loaded = fn.load(tmp_path / "run", like)
+    assert_close((loaded.model, loaded.opt_state), (expected.model, expected.opt_state))
+    stopped = fn.load(tmp_path / "run-stopped", like)
+    second = "SystemExit" if signal == "SIGTERM" else "KeyboardInterrupt"
+    assert stops == [[str(stopped.steps), "SystemExit"], [str(stopped.steps), second]]
+    assert stopped.steps >= 7
