@@ -40,6 +40,10 @@ def start(name, depth, width):
 
 
 def step_bytes(name, depth, width, size):
+    if name == "fit":
+        trainer = ours.start(jax.random.key(0), depth, width)
+        trainer.fit([batch(size, width)], progress=False)
+        return largest_program()
     step, state = start(name, depth, width)
     jax.block_until_ready(step(state, *batch(size, width))[1])
     return largest_program()
@@ -67,11 +71,11 @@ def rows(repeats):
         each = {name: lambda run=run: seconds(run) / FIT_STEPS for name, run in runs.items()}
         yield Row(f"a step of `fit`, {model}", interleave(each, repeats), "2x")
 
-        names = "funcnets", DONATING, *PEERS
+        names = "funcnets", DONATING, "fit", *PEERS
         memory = {name: in_fresh_process(step_bytes, name, depth, width, size) for name in names}
         state = Timing(memory["NNX"]["held"], 0)  # the model, Adam's moments and the batch
-        for option in "funcnets", DONATING:
+        for option in "funcnets", DONATING, "fit":
             peaks = {name: Timing(memory[name]["peak"], 0) for name in PEERS}
             peaks |= {"funcnets": Timing(memory[option]["peak"], 0), "limit": state}
-            work = f"peak memory, {model}" + f", {option}" * (option == DONATING)
+            work = f"peak memory, {model}" + f", {option}" * (option != "funcnets")
             yield Row(work, peaks, "2x", "B")

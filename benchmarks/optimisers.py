@@ -1,7 +1,4 @@
-"""Seconds to start a Trainer and compile its step, for the residual stack of width 16.
-
-The cold start also builds the model, at width 64. Linen's mask allows for its scan's axis.
-"""
+"""Seconds to start a Trainer and compile its step, for the residual stack of width 16."""
 
 import jax
 import optax
@@ -9,11 +6,8 @@ import optax
 import funcnets as fn
 
 from .measure import Row, in_fresh_process, interleave, seconds
-from .residual import BATCH, WIDTH, batch, library, ours
-
-
-def of_rank_above(rank):
-    return lambda tree: jax.tree.map(lambda x: x.ndim > rank, tree)
+from .residual import batch, ours
+from .training import of_rank_above
 
 
 def halved(updates, _):
@@ -36,21 +30,7 @@ def first_step_seconds(name, depth):
     return seconds(lambda: fn.Trainer(model, OPTIMISERS[name](), ours.loss).step(*data))
 
 
-def cold_start_seconds(name):
-    module, key, data = library(name), jax.random.key(0), batch(BATCH, WIDTH)
-
-    def start():
-        if name == "Linen":
-            return module.start(key, 48, WIDTH, of_rank_above(2))
-        return fn.Trainer(ours.build(key, 48, WIDTH), OPTIMISERS["AdamW with a mask"](), ours.loss)
-
-    return seconds(lambda: module.step(start(), *data))
-
-
 def rows(repeats):
-    fresh = lambda name: lambda: in_fresh_process(cold_start_seconds, name)
-    timings = interleave({name: fresh(name) for name in ("funcnets", "Linen")}, repeats)
-    yield Row("cold start, 48 layers, AdamW with a mask", timings, "1x")
     depths = {"funcnets": 1024, "funcnets at 16 layers": 16}
     for name in OPTIMISERS:
         cold = lambda depth, name=name: lambda: in_fresh_process(first_step_seconds, name, depth)

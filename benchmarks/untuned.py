@@ -1,4 +1,4 @@
-"""AdamW steps of scanned models that nothing was tuned on, beside Linen and NNX.
+"""Donating steps of scanned models that nothing was tuned on, beside Linen and NNX.
 
 A model is a table of one block's layers and a function that applies them, for all three libraries.
 """
@@ -17,9 +17,10 @@ import funcnets as fn
 
 from .measure import Row, normal, warm
 from .residual import stepper
+from .training import clipped_adamw
 from .weights import by_name, with_weights
 
-OPTIMISER = optax.adamw(1e-3)
+OPTIMISER = clipped_adamw(layer_axes=1)
 
 
 def transformer(width, heads):
@@ -86,7 +87,8 @@ def in_funcnets(apply, table, depth, dtype):
 
     step = lambda x, layers: apply(types.SimpleNamespace(**layers), x)
     loss = lambda stack, x: error(fn.fold(step, x, stack), x)
-    return fn.Trainer(fn.Stack(make, depth, key=jax.random.key(0)), OPTIMISER, loss)
+    model = fn.Stack(make, depth, key=jax.random.key(0))
+    return fn.Trainer(model, clipped_adamw(layer_axes=0), loss, donate=True)
 
 
 def in_linen(apply, table, depth, dtype, x):

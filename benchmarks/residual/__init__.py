@@ -1,4 +1,4 @@
-"""A residual stack, `x + down(gelu(up(norm(x))))` per layer, trained by AdamW on squared error.
+"""A residual stack, `x + down(gelu(up(norm(x))))` per layer, trained on squared error.
 
 Each library's file has `build(key, depth, width)`, `start(key, depth, width)` for a training state,
 `load(weights)` for one with given weights, `step(state, x, y) -> (state, loss)`, and

@@ -1,8 +1,9 @@
 import equinox as eqx
 import jax
-import optax
 
-optimiser = optax.adamw(1e-3)
+from ..training import clipped_adamw
+
+optimiser = clipped_adamw(layer_axes=1)
 
 
 class Block(eqx.Module):

@@ -3,8 +3,9 @@ from functools import partial
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import optax
 from flax.training.train_state import TrainState
+
+from ..training import clipped_adamw
 
 
 class Block(nn.Module):
@@ -23,14 +24,14 @@ def build(key, depth, width):
     return network(depth).init(key, jnp.zeros((1, width)))["params"]
 
 
-def train_state(params, depth, mask=None):
-    optimiser = optax.adamw(1e-3, mask=mask)
+def train_state(params, depth):
+    optimiser = clipped_adamw(layer_axes=1)
     return TrainState.create(apply_fn=network(depth).apply, params=params, tx=optimiser)
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3))
-def start(key, depth, width, mask=None):
-    return train_state(build(key, depth, width), depth, mask)
+@partial(jax.jit, static_argnums=(1, 2))
+def start(key, depth, width):
+    return train_state(build(key, depth, width), depth)
 
 
 def model_of(weights):

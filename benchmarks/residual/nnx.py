@@ -3,9 +3,9 @@
 from functools import partial
 
 import jax
-import optax
 from flax import nnx
 
+from ..training import clipped_adamw
 from . import linen
 
 
@@ -29,7 +29,9 @@ def build(key, depth, width):
 
 
 def train_state(model):
-    graph, state = nnx.split((model, nnx.Optimizer(model, optax.adamw(1e-3), wrt=nnx.Param)))
+    graph, state = nnx.split(
+        (model, nnx.Optimizer(model, clipped_adamw(layer_axes=1), wrt=nnx.Param))
+    )
     leaves, treedef = jax.tree.flatten(state)
     return jax.tree_util.Partial(lambda leaves: nnx.merge(graph, treedef.unflatten(leaves))), leaves
 

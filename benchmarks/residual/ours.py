@@ -1,8 +1,9 @@
 import equinox as eqx
 import jax
-import optax
 
 import funcnets as fn
+
+from ..training import clipped_adamw
 
 
 class Block(eqx.Module):
@@ -33,7 +34,7 @@ def loss(model, x, y):
 
 
 def trainer(model, donate=False):
-    return fn.Trainer(model, optax.adamw(1e-3), loss, donate=donate)
+    return fn.Trainer(model, clipped_adamw(layer_axes=0), loss, donate=donate)
 
 
 def start(key, depth, width):

@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-optimiser = optax.adamw(1e-3)
+from ..training import clipped_adamw
+
+optimiser = clipped_adamw(layer_axes=1)
 
 
 @partial(jax.jit, static_argnums=(1, 2))

@@ -27,7 +27,7 @@ Levels = tuple[Level, ...]
 def rebuild(
     tree: PyTree,
     on_leaf: Callable[[KeyPath, Any], Any],
-    on_stack: Callable[[Level, Stack[Any]], Any],
+    on_stack: Callable[[Level, Stack[PyTree]], Any],
     path: KeyPath = (),
 ) -> PyTree:
     """Replaces the outermost stacks, and the leaves that are in none."""
@@ -50,7 +50,7 @@ def survey(tree: PyTree) -> tuple[dict[KeyPath, Levels], list[Levels]]:
     groups: list[Levels] = []
 
     def walk(tree: PyTree, path: KeyPath, levels: Levels) -> None:
-        def on_stack(level: Level, stack: Stack[Any]) -> None:
+        def on_stack(level: Level, stack: Stack[PyTree]) -> None:
             if level.in_bank:
                 groups.append((*levels, level))
             walk(layers_of(stack), level.path + LAYERS, (*levels, level))

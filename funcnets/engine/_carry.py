@@ -10,7 +10,17 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jaxtyping import Array, PyTree
 
-from ..tree import ArrayType, Skeleton, fingerprint, first_difference, is_traced, show_path, split
+from ..tracing import Aval
+from ..tree import (
+    ArrayType,
+    KeyPath,
+    Skeleton,
+    fingerprint,
+    first_difference,
+    is_traced,
+    show_path,
+    split,
+)
 
 NUMBERS = (bool, int, float, complex)
 
@@ -18,7 +28,7 @@ NUMBERS = (bool, int, float, complex)
 class CarryType:
     """All that a step's trace depends on: the carry's structure, Python values and array types."""
 
-    def __init__(self, skeleton: Skeleton, types: Sequence[Any]):
+    def __init__(self, skeleton: Skeleton, types: Sequence[Aval]):
         self.skeleton, self.types = skeleton, tuple(types)
         self._key = fingerprint(skeleton), self.types
         self._hash = hash(self._key)
@@ -33,7 +43,7 @@ class CarryType:
         return self.skeleton.fill(ArrayType(t.shape, t.dtype) for t in self.types)
 
     @functools.cached_property
-    def leaves(self) -> dict[tuple[Any, ...], Any]:
+    def leaves(self) -> dict[KeyPath, Any]:
         """By path, each array's type and each other leaf itself."""
         return dict(jax.tree.leaves_with_path(self.skeleton.fill(self.types)))
 
@@ -152,7 +162,7 @@ def convert(array: Array, like: Any) -> Array:
     return array if kind.shape == like.shape else jnp.broadcast_to(array, like.shape)
 
 
-def _at(carry: CarryType, path: tuple[Any, ...]) -> Any:
+def _at(carry: CarryType, path: KeyPath) -> Any:
     """The part of the carry's outline at `path`, or None for a static field."""
     is_target = lambda here, _: here == path
     pairs = jax.tree.leaves_with_path(carry.outline(), is_target, is_leaf_takes_path=True)
@@ -163,7 +173,7 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, ShapedArray)
 
 
-def _to_arrays(tree: PyTree, paths: set[tuple[Any, ...]]) -> PyTree:
+def _to_arrays(tree: PyTree, paths: set[KeyPath]) -> PyTree:
     convert = lambda path, x: jnp.asarray(x) if path in paths and type(x) in NUMBERS else x
     return jax.tree.map_with_path(convert, tree)
 

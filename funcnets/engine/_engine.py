@@ -27,8 +27,8 @@ class Unstackable(TypeError):
 def with_keys(f: Callable[..., Any], key: PRNGKeyArray | None) -> Callable[..., Any]:
     """`f` as a function of its arguments and the step's position, from which its key is made."""
 
-    def keyed(*args: Any) -> Any:
-        *args, i = args  # pyright: ignore[reportAssignmentType]
+    def keyed(*given: PyTree) -> PyTree:
+        *args, i = given
         return f(*args) if key is None else f(*args, key=key_at(key, i))
 
     return keyed

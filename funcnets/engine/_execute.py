@@ -39,7 +39,8 @@ class Piece(NamedTuple):
         types = dict.fromkeys(t for step in segment.steps for t in (step.before, step.after))
         slot = {t: i for i, t in enumerate(types)}
         branches = tuple(Branch(number[s], slot[s.before], slot[s.after]) for s in segment.steps)
-        return cls(branches, tuple(t.types for t in types), *segment[1:])
+        slots = tuple(t.types for t in types)
+        return cls(branches, slots, segment.order, segment.length, segment.block, segment.detached)
 
 
 class Layout(NamedTuple):

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
-from ..tracing import Program, makes_ref, refuse_derivative, sliced_type, trace
+from ..tracing import Aval, Program, makes_ref, refuse_derivative, sliced_type, trace
 from ..tree import ArrayType, Skeleton, split
 from ._carry import (
     CarryType,
@@ -51,7 +51,7 @@ class Step:
     forwards: list[int | None]  # for each array of y, the array of x that it is, if any
 
     @property
-    def y_types(self) -> tuple[Any, ...]:
+    def y_types(self) -> tuple[Aval, ...]:
         return self.program.out_types[len(self.after.types) :]
 
     def y_outline(self, dtype: Any = None) -> PyTree:

@@ -11,6 +11,7 @@ from jaxtyping import Array, PyTree
 from ..tracing import whole_first_axis
 from ..tree import (
     Container,
+    KeyPath,
     PerLayer,
     Stacked,
     checked_layers,
@@ -73,8 +74,8 @@ def read_xs(xs: PyTree, length: int | None, length_name: str = "length") -> Inpu
         floats[id(array)] = per_layer
         return array
 
-    def visit(outer: tuple[Any, ...], tree: PyTree, in_module: bool) -> PyTree:
-        def node(path: tuple[Any, ...], x: Any) -> Any:
+    def visit(outer: KeyPath, tree: PyTree, in_module: bool) -> PyTree:
+        def node(path: KeyPath, x: Any) -> Any:
             nonlocal blank
             path = outer + path
             if isinstance(x, Static):

@@ -18,7 +18,7 @@ from ..tree import unwrap
 from ._definition import is_linen
 from ._plan import Pairing
 from ._port import Ported, layer_arrays
-from ._record import RecordedCall, Observed, record_flax, record_ours
+from ._record import Observed, RecordedCall, record_flax, record_ours
 from ._rules import Rule, Rules, parts_of
 from ._source import FlaxPath, Source, spelling
 from ._wrap import Wrapped, wrap
@@ -166,9 +166,7 @@ def _weights(model: PyTree, plan: Pairing, rtol: float) -> Iterator[str]:
             yield f"`{name}` {how} Flax's `{'/'.join(plan.links[name].path)}`"
 
 
-def _settings(
-    ours: Observed, theirs: Observed, twin: Mapping[FlaxPath, FlaxPath]
-) -> Iterator[str]:
+def _settings(ours: Observed, theirs: Observed, twin: Mapping[FlaxPath, FlaxPath]) -> Iterator[str]:
     stacked = collections.defaultdict(list)  # the layers of a stack are one module
     for path in twin:
         stacked[id(ours.modules[path])].append(path)
@@ -211,9 +209,7 @@ class _Dropout(NamedTuple):
     after: tuple[FlaxPath, int] | None  # Flax's layer that ran last, and how often it has by then
 
 
-def _dropout(
-    ours: Observed, theirs: Observed, twin: Mapping[FlaxPath, FlaxPath]
-) -> Iterator[str]:
+def _dropout(ours: Observed, theirs: Observed, twin: Mapping[FlaxPath, FlaxPath]) -> Iterator[str]:
     """Dropout has no arrays to be paired by, so it is paired by the layer that it follows."""
     sides = _dropouts(ours, twin), _dropouts(theirs, {path: path for path in twin.values()})
     differ = lambda a, b: not (a and b and np.isclose(a.rate, b.rate))

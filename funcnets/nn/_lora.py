@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ..containers.stack import Stack, collect
 from ..engine import check_key, key_at
-from ..tree import is_frozen
+from ..tree import KeyPath, is_frozen
 from ._common import (
     DType,
     Initializer,
@@ -151,7 +151,7 @@ def _map_linears(f: Callable[..., Any], tree: Any, outer: set[str], key: Any) ->
     """`f(layer, names of the fields that hold it, key)` on each Linear and LoRA."""
     count = itertools.count()
 
-    def visit(path: tuple[Any, ...], node: Any) -> Any:
+    def visit(path: KeyPath, node: Any) -> Any:
         if not is_leaf(node):
             return node
         fields = (getattr(entry, "name", getattr(entry, "key", None)) for entry in path)

@@ -166,7 +166,10 @@ class Update:
     def _plan_of(self, update: Callable[..., Any], view: View, nodes: dict[Hashable, Node]) -> Plan:
         functions = {name: self._on_lists(f, view) for name, f in self._functions.items()}
         plan = Plan(lambda shown: self._call(update, shown, functions), self._like, view, nodes)
-        slots, items = by_path(plan.shown[:2]), by_path(tuple(plan.result))
+        slots, items = (
+            by_path((plan.shown.gradients, plan.shown.state)),
+            by_path(tuple(plan.result)),
+        )
         arrays = {path for path, x in slots.items() if x.leaf in plan.first_slots}
         returned = {path for path, x in items.items() if isinstance(x, Traced)}
         if changed := arrays ^ returned:
@@ -185,7 +188,7 @@ class Update:
         extra = {**arguments.extra, **functions} if takes_extra else {}
         while True:
             try:
-                return update(*arguments[:3], **extra)
+                return update(arguments.gradients, arguments.state, arguments.parameters, **extra)
             except TypeError as error:
                 # SAM refuses those that it does not use, and no signature shows that in a chain.
                 refused = re.search(r"unexpected keyword argument '(\w+)'", str(error))

@@ -28,6 +28,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
 from ._arrays import Arrays, Sparse, replace, select
+from ._interpret import Aval
 
 InAxes = tuple[int | None, ...]
 JVP = Callable[[Arrays, Sparse], tuple[Arrays, Sparse]]
@@ -69,7 +70,7 @@ class Op:
     """A function from arrays to arrays. `source` and `settings` must determine all that it does."""
 
     run: Callable[..., Arrays]
-    out_types: Sequence[Any]
+    out_types: Sequence[Aval]
     source: Jaxpr | None
     settings: Hashable
     jvp: JVP | None = None

@@ -283,12 +283,12 @@ def banks_in(model: PyTree) -> list[Directory]:
     return found
 
 
-def bank_of_groups(stacks: Sequence[Stack[Any]], group_of: Mapping[str, int]) -> Bank[Any]:
+def bank_of_groups(stacks: Sequence[Stack[PyTree]], group_of: Mapping[str, int]) -> Bank[PyTree]:
     """Each stack holds the entries that are in its group, sorted by name."""
     return _bank(Groups(tuple(stacks), Directory(tuple(group_of), tuple(group_of.values()))))
 
 
-def _bank(groups: Groups) -> Bank[Any]:
+def _bank(groups: Groups) -> Bank[PyTree]:
     return assembled(Bank, _groups=groups.stacks, _directory=groups.directory)
 
 
@@ -340,5 +340,5 @@ def groups_of(bank: Bank[Entry]) -> tuple[Stack[Entry], ...]:
     return bank._groups
 
 
-def directory_of(bank: Bank[Any]) -> Directory:
+def directory_of(bank: Bank[PyTree]) -> Directory:
     return bank._directory

@@ -3,16 +3,18 @@
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jaxtyping import PyTree
+
 from ...tree import first_difference, layer_kind, layer_outline, layers_of, merge_alike, show_path
 from ..stack import Stack, first_layer, from_stored, join_stacks, pick_layers
 from ._directory import Directory, check_names
 from ._padding import Shapes, fits_within, outline_of, resize, shapes_of, widest
 
-Members = tuple[Sequence[str], Stack[Any]]  # some names, and their entries
+Members = tuple[Sequence[str], Stack[PyTree]]  # some names, and their entries
 
 
 class Groups(NamedTuple):
-    stacks: tuple[Stack[Any], ...]
+    stacks: tuple[Stack[PyTree], ...]
     directory: Directory
 
     @classmethod
@@ -92,7 +94,7 @@ def members_of(entries: Mapping[str, Any]) -> list[Members]:
     return [(names, from_stored(merged(names), len(names))) for names in by_kind.values()]
 
 
-def _resized(stack: Stack[Any], shapes: Shapes) -> Stack[Any]:
+def _resized(stack: Stack[PyTree], shapes: Shapes) -> Stack[PyTree]:
     return from_stored(resize(layers_of(stack), shapes, 1), len(stack))
 
 

@@ -101,7 +101,11 @@ class Rolled(Container):
         [4.0, 16.0, -16.0]
         """
         key, args = lift_key(self, key, args)
-        visit = lambda x, layer, _, key: step_layer(layer, key, x, *args, **kwargs)[:1] * 2
+
+        def visit(x: PyTree, layer: Any, _: Any, key: Any) -> tuple[PyTree, PyTree]:
+            x, _ = step_layer(layer, key, x, *args, **kwargs)
+            return x, x
+
         try:
             return list(self._walk(visit, x, None, key)[1])
         except Unstackable:  # outputs of unlike shapes keep their layers apart
@@ -332,7 +336,7 @@ def _reveal(part: Any) -> Any:
 def _describe(part: Any, period: int, repeats: int) -> str:
     layer = _reveal(part) if repeats == 1 else part[0]
     if period > 1:
-        name = f"[{', '.join(_describe(*placed[1:]) for placed in placed_parts(layer))}]"
+        name = f"[{', '.join(_describe(x.part, x.period, x.repeats) for x in placed_parts(layer))}]"
     else:
         name = getattr(layer, "__name__", type(layer).__name__)
     return name if repeats == 1 else f"{repeats} x {name}"

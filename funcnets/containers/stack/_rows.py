@@ -28,7 +28,7 @@ from ...tree import (
 from ._stack import Stack, from_stored
 
 
-def first_layer(stack: Stack[Any]) -> PyTree:
+def first_layer(stack: Stack[PyTree]) -> PyTree:
     """The form of a stack's layers, with stand-ins for the arrays. It costs no computation."""
 
     def stand_in(x: Any) -> Any:
@@ -39,7 +39,7 @@ def first_layer(stack: Stack[Any]) -> PyTree:
     return jax.tree.map(stand_in, reveal(checked_layers(stack), lambda floats: floats.values[0]))
 
 
-def join_stacks(stacks: Sequence[Stack[Any]]) -> Stack[Any]:
+def join_stacks(stacks: Sequence[Stack[PyTree]]) -> Stack[PyTree]:
     """The layers of stacks of one kind, in one."""
     if len(stacks) == 1:
         return stacks[0]
@@ -64,7 +64,7 @@ def join_stacks(stacks: Sequence[Stack[Any]]) -> Stack[Any]:
     return from_stored(zip_leaves(join, layers, is_slot), sum(lengths))
 
 
-def pick_layers(stack: Stack[Any], rows: Sequence[int]) -> Stack[Any]:
+def pick_layers(stack: Stack[PyTree], rows: Sequence[int]) -> Stack[PyTree]:
     """`[stack[i] for i in rows]`, for rows that are in range."""
     if list(rows) == list(range(len(stack))):
         return stack

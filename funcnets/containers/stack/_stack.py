@@ -303,13 +303,13 @@ class _Output(eqx.Module):
     value: PyTree
 
 
-def from_stored(layers: PyTree, n: int, remat: Remat = False, unroll: int = 1) -> Stack[Any]:
+def from_stored(layers: PyTree, n: int, remat: Remat = False, unroll: int = 1) -> Stack[PyTree]:
     check_options(remat, unroll)
     options = {"remat": remat, "unroll": unroll}
     return assembled(Stack, _layers=layers, _length=n, _ranks=ranks(layers), **options)
 
 
-def with_layers(stack: Stack[Any], layers: PyTree) -> Stack[Any]:
+def with_layers(stack: Stack[PyTree], layers: PyTree) -> Stack[PyTree]:
     """A stack of the same length and options, which stores these layers."""
     return from_stored(layers, len(stack), stack.remat, stack.unroll)
 
@@ -327,8 +327,8 @@ def as_stacks(ys: PyTree, inputs: Inputs) -> PyTree:
 
 
 def collect(
-    stack: Stack[Any], step: Callable[..., Any], x: PyTree, xs: PyTree, key: Any = None
-) -> tuple[PyTree, Stack[Any]]:
+    stack: Stack[PyTree], step: Callable[..., Any], x: PyTree, xs: PyTree, key: Any = None
+) -> tuple[PyTree, Stack[PyTree]]:
     """Scans with a stack's options. The outputs, modules or not, come back as one Stack."""
 
     def wrapped(x: PyTree, inputs: PyTree, **key: PRNGKeyArray) -> tuple[PyTree, _Output]:
@@ -339,7 +339,9 @@ def collect(
     return x, with_layers(stack, ys._layers.value)
 
 
-def take_layers(stack: Stack[Any], index: Any, what: str) -> tuple[list[Array], Callable[..., Any]]:
+def take_layers(
+    stack: Stack[PyTree], index: Any, what: str
+) -> tuple[list[Array], Callable[..., Any]]:
     """Like `partition`, for the layers at a checked index or array of indices."""
     known = not is_traced(index) and jnp.ndim(index) == 0
     layers = checked_layers(pick_marks(stack, index) if known else stack)

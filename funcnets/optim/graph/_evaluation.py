@@ -49,13 +49,13 @@ class Evaluation:
         first, n = next(filter(None, output.items)), math.prod(sizes)
         own_rows = output.owner_rows or range(len(output.items))
         if not sizes and not first.value.node.has_rows and not output.owner_rows:
-            return as_array(self._whole(Operand(*first.value[:2]), output.owner))
+            return as_array(self._whole(Operand(first.value.node, first.value.out), output.owner))
         if source := self.plan.source(output):
             x = self._in_rows(source, n, output.owner, output.owner_rows, None)
             return x.reshape(sizes + first.shape) if len(sizes) != 1 else x
         rows_by_source = collections.defaultdict(list)
         for row, item in enumerate(output.items):
-            rows_by_source[item and Operand(*item.value[:2])].append(row)
+            rows_by_source[item and Operand(item.value.node, item.value.out)].append(row)
 
         def piece(source: Operand | None, rows: list[int]) -> Array:
             if source is None:

@@ -7,8 +7,12 @@ node with further rows. So Adam on a thousand layers has as many nodes as Adam o
     mu[0] * 0.9, mu[1] * 0.9, ...  ->  Node(mul, (mu, 0.9)), with rows 0, 1, ...
 
 A sum, maximum or the like across layers is one node too, whichever order it was written in. Any
-other operation across layers is a node of its own, whose operands are particular rows. Only the
-size of the graph depends on what is recognised, and never its meaning.
+other operation across layers is a node of its own, whose operands are particular rows. It holds that:
+
+- Only the size of the graph depends on what is recognised, and never its meaning. An unknown
+  primitive is a node like any other.
+- A node is added after its operands, so `nodes` is in an order to run them in.
+- For each of its rows, a node records which row it reads of each operand.
 """
 
 import collections

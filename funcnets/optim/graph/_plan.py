@@ -1,4 +1,4 @@
-"""Traces a function on lists and dicts, and runs it on stacks: each node once, under `vmap`.
+"""Traces a function on lists and dicts, and finds how to run it on stacks.
 
 A node is *aligned* if every row of its owner has it, and it reads only aligned nodes, row by row.
 It then runs on the stored arrays as they come, however many rows they have. That is why a plan that

@@ -42,7 +42,7 @@ class Folder:
         return self._regrouped(like, *pairs[0]) or self._columns(pairs, ())
 
     def _container(self, like: Any, pairs: Sequence[_Pair], sizes: tuple[int, ...]) -> PyTree:
-        def stack(like: Stack[Any], keys: Sequence[Any]) -> Stack[Any]:
+        def stack(like: Stack[PyTree], keys: Sequence[Any]) -> Stack[PyTree]:
             items = [(places[key], copy[key]) for places, copy in pairs for key in keys]
             return with_layers(like, self.fold(layers_of(like), items, (*sizes, len(like))))
 
@@ -65,7 +65,7 @@ class Folder:
                 )
         return holding(like, tuple(parts))
 
-    def _regrouped(self, like: Any, places: PyTree, copy: PyTree) -> Bank[Any] | None:
+    def _regrouped(self, like: Any, places: PyTree, copy: PyTree) -> Bank[PyTree] | None:
         """A bank whose entries differ, with a group for each form that they have."""
         if not isinstance(like, Bank) or len(copy) < len(like):
             return None

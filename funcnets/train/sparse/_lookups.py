@@ -1,4 +1,20 @@
-"""Follows a bank's arrays through a traced loss, to where entries are looked up in them."""
+"""Follows a bank's arrays through a traced loss, to where entries are looked up in them.
+
+The gradient of `bank[id]` is as large as the bank, and zero but for one row. To differentiate with
+respect to that row alone, the loss is evaluated with a `Table` for each of the bank's arrays, which
+holds the `full` array beside a `part` of its rows. A lookup reads the part:
+
+    loss(w, i) = w[i].sum()     runs as     part[place(i)].sum(), where part = w[rows]
+
+A `Reader` does this twice. Without `place`, it only notes the indices that it has `found`, from
+which the caller picks the rows. With `place`, it reads them. It holds that:
+
+- The values are the loss's own, whatever is recognised. An equation with no rule here, or whose
+  rule returns None, gets the full array.
+- If the loss's value then depends on a full array, the caller takes all the rows of that bank. So
+  an unknown primitive costs time, and never a gradient.
+- An index that is out of range stays so, and reads NaN.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -6,10 +22,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int, PyTree
 
 from ...containers import Level, Levels
-from ...tracing import AnyJaxpr, Equation, as_array, bind, interpret, scan_sizes, trace
+from ...tracing import (
+    AnyJaxpr,
+    Arrays,
+    Equation,
+    as_array,
+    bind,
+    interpret,
+    scan_sizes,
+    sections,
+    trace,
+)
 from ...tree import TAKE
 
 Index = Int[Array, "..."]
@@ -29,6 +55,9 @@ class Table:
     @property
     def level(self) -> Level:
         return self.levels[len(self.taken)]
+
+
+Readable = Table | Array
 
 
 class Reader:
@@ -98,39 +127,43 @@ class Reader:
                 )
         return jax.lax.switch(chosen, [lambda b=b: Reader(self.place)(b, args) for b in branches])
 
-    def _scan(self, eqn: Equation, *args: Any) -> list[Any] | None:
+    def _scan(self, eqn: Equation, *args: Readable) -> list[Readable] | None:
         body, length = eqn.params["jaxpr"], eqn.params["length"]
         if not length:
             return None
-        n_consts, n_carry = scan_sizes(eqn)
-        first_x = n_consts + n_carry
-        consts, init = args[:n_consts], list(map(_full, args[n_consts:first_x]))
-        tables = [
-            x if isinstance(x, Table) and not x.level.in_bank else None for x in args[first_x:]
-        ]
-        pairs = zip(tables, args[first_x:], strict=True)
+        consts, init, stacked = sections(args, *scan_sizes(eqn))
+        init = list(map(_full, init))
+        # A scan over a stack leaves the banks in its layers as Tables.
+        tables = [x if isinstance(x, Table) and not x.level.in_bank else None for x in stacked]
+        pairs = zip(tables, stacked, strict=True)
         xs = jnp.arange(length), [(t.full, t.part) if t else _full(x) for t, x in pairs]
         where: list[Levels] = []
 
-        def step(carry: list[Array], x: Any) -> tuple[list[Array], Any]:
-            pairs = zip(tables, x[1], strict=True)
-            own = [Table(a[0], a[1], (*t.taken, x[0]), t.levels) if t else a for t, a in pairs]
-            outs = (reader := Reader(self.place))(body, [*consts, *carry, *own])
+        def step(carry: Arrays, x: PyTree) -> tuple[Arrays, tuple[Arrays, PyTree]]:
+            i, rows = x
+            pairs = zip(tables, rows, strict=True)
+            own = [
+                Table(*row, taken=(*t.taken, i), levels=t.levels) if t else row for t, row in pairs
+            ]
+            reader = Reader(self.place)
+            carry, ys = sections(reader(body, [*consts, *carry, *own]), len(init))
             where[:] = [levels for levels, _ in reader.found]
-            return outs[:n_carry], (outs[n_carry:], [indices for _, indices in reader.found])
+            return carry, (ys, [indices for _, indices in reader.found])
+
+        def indices_of(carry: Arrays, x: PyTree) -> tuple[Arrays, None]:
+            _, (_, found) = step(carry, x)
+            return jax.tree.leaves(found), None
 
         options = {name: eqn.params[name] for name in ("reverse", "unroll")}
         carry, (ys, found) = jax.lax.scan(step, init, xs, **options)
         if found:
             # An index that is the same in every step counts once, and needs no loop.
             first = jax.tree.leaves((init, x := jax.tree.map(lambda a: a[0], xs)))
-            program, held, _ = trace(lambda *a: (jax.tree.leaves(step(*a)[1][1]), None), init, x)
+            program, held, _ = trace(indices_of, init, x)
             varies = program.reached([False] * len(held) + [True] * len(first))
             each = zip(varies, jax.tree.leaves(found), program(*held, *first), strict=True)
             indices = [every if varying else one[None] for varying, every, one in each]
-            self.found += zip(
-                where, jax.tree.unflatten(jax.tree.structure(found), indices), strict=True
-            )
+            self.found += zip(where, jax.tree.structure(found).unflatten(indices), strict=True)
         return [*carry, *ys]
 
 
