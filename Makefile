@@ -4,7 +4,7 @@ VENV ?= .venv
 LOCK ?= locks/default.txt
 BIN = $(VENV)/bin
 
-.PHONY: example test quick slow loaders lint docs benchmarks install install-loaders lock
+.PHONY: example test quick slow internals loaders lint docs benchmarks install install-loaders lock
 
 example: install
 	$(BIN)/python examples/digits.py
@@ -18,6 +18,9 @@ quick:
 
 slow: install
 	$(BIN)/python -m pytest -q -n auto -m slow
+
+internals: install
+	$(BIN)/python -m pytest -q -n auto -m slow tests/testing tests/optim tests/train/test_devices.py
 
 # PyPI's PyTorch for Linux brings CUDA. For the CPU build, set PIP_EXTRA_INDEX_URL as pytorch.org says.
 install-loaders:

@@ -71,3 +71,9 @@ def test_every_public_name_has_an_example_and_every_method_a_docstring(module):
             if isinstance(x, ast.FunctionDef) and not x.name.startswith(("_", "tree_"))
         ]
         assert [method.name for method in methods if not ast.get_docstring(method)] == [], cls
+
+
+def test_the_architecture_page_names_files_that_exist():
+    names = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", (ROOT / "docs/architecture.md").read_text())
+    exists = lambda name: (ROOT / name).exists() or (ROOT / "funcnets" / name).exists()
+    assert {name for name in names if not exists(name)} <= {"site/"} and len(names) > 20

@@ -1,7 +1,6 @@
 """Turns the leaves of a tree into tensors."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from ._saved import Saved
 from .files import PLAIN_TYPES, Stored, Tensor
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: object) -> bool:
     """Whether it is a Python value that a tensor can stand for."""
     return type(value) in PLAIN_TYPES and not (type(value) is int and not -(2**63) <= value < 2**63)
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import ArrayLike, PyTree
 
 from ..tree import Fixed, PerLayer, aligned_empty, is_array, on_host, put, store_floats
 from ._encoding import encode
@@ -34,9 +34,9 @@ class Filler:
         self._added: dict[str, Tensor] = {}
 
     def fill(
-        self, like: PyTree, root: Name, on_trainer: Callable[[Saved, Name], Any] | None = None
+        self, like: PyTree, root: Name, on_trainer: Callable[[Saved, Name], object] | None = None
     ) -> PyTree:
-        def leaf(named: Named) -> Any:
+        def leaf(named: Named) -> object:
             expected = encode(named) if named.names else None
             found = self._find(named, expected) if expected and self._may_hold(named) else None
             return named.leaf if found is None else self._decode(found, named)
@@ -79,7 +79,7 @@ class Filler:
         is_inference = named.names[0].rpartition(".")[2] == "inference"
         return self.version is not None and not (self.version == 1 and is_inference)
 
-    def _find(self, named: Named, expected: Tensor) -> Any:
+    def _find(self, named: Named, expected: Tensor) -> object:
         def fits(found: Tensor) -> bool:
             # An optimiser's state may change its dtype in the first step.
             alike = named.in_state or found.array.dtype == layer.dtype
@@ -122,7 +122,7 @@ class Filler:
                 rows[i] = own[i][1].array
         return rows.reshape(shape) if isinstance(rows, np.ndarray) else rows
 
-    def _decode(self, found: Any, named: Named) -> Any:
+    def _decode(self, found: Any, named: Named) -> object:
         like = named.leaf
         if is_array(like):
             return _as_array(found, like)
@@ -143,7 +143,7 @@ class Filler:
         return store_floats(values[:n])
 
 
-def _as_array(found: Any, like: Any) -> Any:
+def _as_array(found: Any, like: Any) -> ArrayLike:
     """An array of the same sort as `like`, and on the same devices."""
     if isinstance(like, (np.ndarray, np.generic)):
         return np.array(found) if isinstance(like, np.ndarray) else np.asarray(found)[()]

@@ -40,15 +40,15 @@ class _Within(NamedTuple):
 
 
 def map_named(
-    f: Callable[[Named], Any],
+    f: Callable[[Named], object],
     tree: PyTree,
     root: Name = (),
-    on_trainer: Callable[[Saved, Name], Any] | None = None,
+    on_trainer: Callable[[Saved, Name], object] | None = None,
 ) -> PyTree:
     """Replaces each leaf, `Fixed` and `PerLayer`. What is frozen stays so, and keeps its name."""
 
     def walk(tree: PyTree, outer: list[Name], within: _Within) -> PyTree:
-        def visit(path: Any, node: Any) -> Any:
+        def visit(path: Any, node: object) -> Any:
             own = name_of(path)
             here = [parts + own for parts in outer]
             if isinstance(node, Frozen):
@@ -69,7 +69,7 @@ def map_named(
             names = list(map(joined, here))
             return f(Named(names, within.lengths, node, False, within.entries, is_mode))
 
-        def is_whole(path: KeyPath, node: Any) -> bool:
+        def is_whole(path: KeyPath, node: object) -> bool:
             if "inference" in getattr(type(node), "__dataclass_fields__", ()) and isinstance(
                 node, eqx.Module
             ):
@@ -86,7 +86,7 @@ def map_named(
 
         return node._with_state(State(*map(field, State._fields, node._state())))
 
-    def layers(stack: Any, outer: list[Name], labels: Any, within: _Within) -> Any:
+    def layers(stack: object, outer: list[Name], labels: Any, within: _Within) -> Any:
         if not isinstance(stack, Stack):  # a tree of flags has left it out
             return walk(stack, outer, within)
         inner = [(*parts, label) for parts in outer for label in labels]
@@ -95,7 +95,7 @@ def map_named(
     def rolled(node: Rolled, outer: list[Name], within: _Within) -> Rolled:
         """Each of `outer` ends in the position of this list's first layer."""
 
-        def part(start: int, part: Any, period: int, repeats: int) -> Any:
+        def part(start: int, part: PyTree, period: int, repeats: int) -> Any:
             starts = range(start, start + period * repeats, period)
             here = [(*p[:-1], p[-1] + i) for p in outer for i in starts]
             if repeats == 1 or not isinstance(part, Stack):

@@ -76,7 +76,7 @@ def _array_problem(x: Any) -> str | None:
     )
 
 
-def _holds_array(code: Any) -> bool:
+def _holds_array(code: object) -> bool:
     seen, todo = set(), collections.deque([code])
     while todo and len(seen) < _MOST_PARTS:
         if is_tensor(x := todo.popleft()) and not isinstance(x, np.generic):
@@ -87,7 +87,7 @@ def _holds_array(code: Any) -> bool:
     return False
 
 
-def _parts(x: Any) -> Any:
+def _parts(x: object) -> PyTree:
     if isinstance(x, functools.partial):
         return x.func, x.args, x.keywords
     if isinstance(x, types.MethodType):

@@ -3,7 +3,7 @@
 They are the model's Python values, its rates that are arrays, and injected constants of Optax.
 """
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -69,5 +69,5 @@ def _is_same(a: Tensor, b: Tensor) -> bool:
     return np.allclose(a.array, b.array.astype(a.array.dtype), 1e-6, 0)  # devices round apart
 
 
-def _shown(x: Tensor) -> Any:
+def _shown(x: Tensor) -> str:
     return repr(x.array.tobytes().decode(errors="replace")) if x.kind == "str" else str(x.array)

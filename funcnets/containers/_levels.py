@@ -26,13 +26,13 @@ Levels = tuple[Level, ...]
 
 def rebuild(
     tree: PyTree,
-    on_leaf: Callable[[KeyPath, Any], Any],
-    on_stack: Callable[[Level, Stack[PyTree]], Any],
+    on_leaf: Callable[[KeyPath, object], object],
+    on_stack: Callable[[Level, Stack[PyTree]], object],
     path: KeyPath = (),
 ) -> PyTree:
     """Replaces the outermost stacks, and the leaves that are in none."""
 
-    def visit(path: KeyPath, node: Any, in_bank: bool = False) -> Any:
+    def visit(path: KeyPath, node: object, in_bank: bool = False) -> Any:
         if isinstance(node, Stack):
             return on_stack(Level(path, len(node), in_bank), node)
         if not isinstance(node, Bank):

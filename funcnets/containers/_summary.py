@@ -4,11 +4,11 @@ import dataclasses
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from ..tree import frozen_layers, is_array, is_data, is_frozen, layers_of
 from .bank import Bank, directory_of, groups_of
@@ -105,7 +105,9 @@ def _rows(tree: PyTree, outer: str, lengths: tuple[int, ...], in_data: bool) -> 
             yield _array_row(name, node, array, lengths, in_data)
 
 
-def _array_row(name: str, node: Any, array: Any, lengths: tuple[int, ...], in_data: bool) -> Row:
+def _array_row(
+    name: str, node: object, array: Array, lengths: tuple[int, ...], in_data: bool
+) -> Row:
     size, shape = math.prod(array.shape), array.shape[len(lengths) :]
     counted = not in_data and jnp.issubdtype(array.dtype, jnp.inexact)
     frozen = int(frozen_layers(node, lengths).sum()) * math.prod(shape)

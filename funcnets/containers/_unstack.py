@@ -19,7 +19,7 @@ def unstack(tree: PyTree) -> PyTree:
     """
     is_container = lambda x: isinstance(x, (Stack, Rolled, Bank))
 
-    def plain(node: Any) -> Any:
+    def plain(node: PyTree) -> Any:
         if not is_container(node):
             return node
         return unstack(dict(node) if isinstance(node, Bank) else list(node))

@@ -162,14 +162,14 @@ def convert(array: Array, like: Any) -> Array:
     return array if kind.shape == like.shape else jnp.broadcast_to(array, like.shape)
 
 
-def _at(carry: CarryType, path: KeyPath) -> Any:
+def _at(carry: CarryType, path: KeyPath) -> PyTree:
     """The part of the carry's outline at `path`, or None for a static field."""
     is_target = lambda here, _: here == path
     pairs = jax.tree.leaves_with_path(carry.outline(), is_target, is_leaf_takes_path=True)
     return dict(pairs).get(path)
 
 
-def _is_array(leaf: Any) -> bool:
+def _is_array(leaf: object) -> bool:
     return isinstance(leaf, ShapedArray)
 
 

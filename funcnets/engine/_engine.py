@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import DTypeLike, PRNGKeyArray, PyTree
 
 from ..tracing import Remat, as_array, check_no_manual_axes, compile_once
 from ..tree import fingerprint, first_difference, show_path
@@ -24,7 +24,7 @@ class Unstackable(TypeError):
     """The steps' outputs differ in structure or shape."""
 
 
-def with_keys(f: Callable[..., Any], key: PRNGKeyArray | None) -> Callable[..., Any]:
+def with_keys(f: Callable[..., object], key: PRNGKeyArray | None) -> Callable[..., Any]:
     """`f` as a function of its arguments and the step's position, from which its key is made."""
 
     def keyed(*given: PyTree) -> PyTree:
@@ -76,7 +76,7 @@ def run_loop(
     pieces = [Piece.of(s, number) for s in plan(runs, remat == "nested", detached_steps)]
     layout = Layout(tuple(pieces), tuple(outputs), bool(reverse), unroll)
 
-    def loop(consts: Any, carry: Any, xs: Any, valid: Any) -> Any:
+    def loop(consts: Any, carry: PyTree, xs: PyTree, valid: Any) -> Any:
         carry, ys = execute(programs, layout, remat, consts, carry, xs, valid)
         ys = dict(zip(dict(outputs), ys, strict=True))
         patched = {k: apply_patch(xs[p.source], *map(ys.pop, p.parts)) for k, p in patches.items()}
@@ -91,7 +91,7 @@ def run_loop(
     return last.after.skeleton.fill(carry), last.y.fill(ys)
 
 
-def _output_dtypes(steps: list[Step]) -> list[Any]:
+def _output_dtypes(steps: list[Step]) -> list[DTypeLike | None]:
     """For each array of y, the dtype that stacking promotes it to. None where all steps agree."""
     for step in steps[1:]:
         # Shapes and structure must agree. Any dtype will do, so all are shown as one.

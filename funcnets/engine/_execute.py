@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from ..tracing import Arrays, Program, Remat, by_default, checkpoint, detach, zeros
 from ._carry import convert
@@ -136,7 +136,7 @@ def _run_piece(
     return slots[piece.branches[piece.order[-1] if piece.order else 0].writes], ys
 
 
-def _scan(body: Callable[..., Any], state: Any, xs: Any, piece: Piece, layout: Layout) -> Any:
+def _scan(body: Callable[..., Any], state: PyTree, xs: PyTree, piece: Piece, layout: Layout) -> Any:
     scan = functools.partial(lax.scan, reverse=layout.reverse)
     if piece.block is None:
         return scan(body, state, xs, piece.length, unroll=layout.unroll)

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from ..tracing import Arrays, batch_max, detach
 from ..tree import choose, is_traced, outline
@@ -22,7 +22,7 @@ class Report:
     describe: Callable[..., str]
     context: tuple[Any, ...] = ()
 
-    def __call__(self, failed: Any, *figures: Any) -> Any:
+    def __call__(self, failed: object, *figures: object) -> Any:
         """Raises for the first example that failed."""
         failed = np.asarray(failed)
         for example in np.argwhere(failed):
@@ -66,7 +66,7 @@ def as_steps(n: Any, name: str, most: int) -> Any:
     return np.int32(n)
 
 
-def spoil_outside(tree: Any, n: Any, name: str, most: int) -> Any:
+def spoil_outside(tree: PyTree, n: Any, name: str, most: int) -> Any:
     """NaN in values and gradients if a traced `n` is out of range. Integers make it raise."""
     arrays, treedef = jax.tree.flatten(tree)
     if not is_traced(n):
@@ -79,7 +79,7 @@ def spoil_outside(tree: Any, n: Any, name: str, most: int) -> Any:
     )
 
 
-def _outside(name: str, most: int, n: Any) -> str:
+def _outside(name: str, most: int, n: object) -> str:
     limit = "the length of `xs`" if name == "valid" else "`max_steps`"
     return f"`{name}` must be from 0 to {limit}, which is {most}, but is {n}."
 

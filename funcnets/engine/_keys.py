@@ -12,7 +12,7 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 from ..tree import Caller, callees_of, is_key, outline
 
 
-def check_key(key: Any, owner: str) -> None:
+def check_key(key: object, owner: str) -> None:
     if is_key(key):
         return
     raise TypeError(
@@ -22,7 +22,7 @@ def check_key(key: Any, owner: str) -> None:
 
 
 def key_argument(
-    f: Any,
+    f: object,
     key: PRNGKeyArray | None,
     positional: int,
     caller: str = "the loop or container that calls it",
@@ -37,7 +37,7 @@ def key_argument(
     return {"key": key} if takes and key is not None else {}
 
 
-def check_body(f: Any, key: PRNGKeyArray | None, owner: str, positional: int) -> None:
+def check_body(f: object, key: PRNGKeyArray | None, owner: str, positional: int) -> None:
     """A loop, unlike a container, has one body: a key that it cannot take is a mistake."""
     if not callable(f):
         raise TypeError(f"{owner} takes a function first, but got {outline(f)!r}.")
@@ -50,14 +50,14 @@ def check_body(f: Any, key: PRNGKeyArray | None, owner: str, positional: int) ->
         )
 
 
-def key_first(make: Callable[..., Any]) -> Callable[..., Any]:
+def key_first(make: Callable[..., object]) -> Callable[..., Any]:
     """`make` as a function of `(key, *args)`, also where it takes `key` by keyword only."""
     if all(_key_use(make, positional=sys.maxsize)):
         return lambda key, *args: make(*args, key=key)
     return make
 
 
-def names_key(f: Any, position: int) -> bool:
+def names_key(f: object, position: int) -> bool:
     """Whether an argument at this position goes to a parameter named `key`, in `f` or within it."""
     if isinstance(f, eqx.Partial):
         return names_key(f.func, position + len(f.args))
@@ -75,7 +75,7 @@ def _parameters(f: Any) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
-def _key_use(f: Any, positional: int) -> tuple[bool, bool]:
+def _key_use(f: object, positional: int) -> tuple[bool, bool]:
     """Whether `f` takes `key=`, and whether it needs it."""
     parameters = _parameters(f)
     key = parameters.get("key")
@@ -87,7 +87,7 @@ def _key_use(f: Any, positional: int) -> tuple[bool, bool]:
     return takes, takes and key.default is key.empty
 
 
-def _name(f: Any) -> str:
+def _name(f: object) -> str:
     return f"`{getattr(f, '__name__', type(f).__name__)}`"
 
 

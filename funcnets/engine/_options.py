@@ -11,7 +11,7 @@ MAX_DISTINCT_STEPS = 2_000
 MAX_LOOP_NESTING = 16
 
 
-def check_options(remat: Any, unroll: Any) -> None:
+def check_options(remat: object, unroll: object) -> None:
     if not (isinstance(remat, bool) or callable(remat) or remat == "nested"):
         raise ValueError(
             f"`remat` must be False, True, 'nested' or a `jax.checkpoint` policy, but is {remat!r}."

@@ -10,7 +10,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, DTypeLike, Int, PyTree
 
 from ..tracing import Aval, Program, makes_ref, refuse_derivative, sliced_type, trace
 from ..tree import ArrayType, Skeleton, split
@@ -54,7 +54,7 @@ class Step:
     def y_types(self) -> tuple[Aval, ...]:
         return self.program.out_types[len(self.after.types) :]
 
-    def y_outline(self, dtype: Any = None) -> PyTree:
+    def y_outline(self, dtype: DTypeLike | None = None) -> PyTree:
         return self.y.fill(ArrayType(t.shape, dtype or t.dtype) for t in self.y_types)
 
 

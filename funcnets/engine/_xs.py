@@ -75,7 +75,7 @@ def read_xs(xs: PyTree, length: int | None, length_name: str = "length") -> Inpu
         return array
 
     def visit(outer: KeyPath, tree: PyTree, in_module: bool) -> PyTree:
-        def node(path: KeyPath, x: Any) -> Any:
+        def node(path: KeyPath, x: Any) -> object:
             nonlocal blank
             path = outer + path
             if isinstance(x, Static):
@@ -128,7 +128,7 @@ class _Slot:
         self.static = static
 
 
-def _common_length(lengths: list[tuple[Any, int]], length_name: str) -> int:
+def _common_length(lengths: list[tuple[object, int]], length_name: str) -> int:
     if not lengths:
         raise ValueError(
             "`xs` holds no array, Stack or Static to take a length from. Pass `length=`."

@@ -53,12 +53,12 @@ class Comparison:
 def compare(
     model: PyTree,
     original: Any,
-    *args: Any,
+    *args: object,
     rules: Mapping[str, Rule] | None = None,
     axis: int | Mapping[str, int] = 0,
     ignore: Iterable[str] = (),
-    run: Callable[..., Any] = _call,
-    run_flax: Callable[..., Any] = _call,
+    run: Callable[..., object] = _call,
+    run_flax: Callable[..., object] = _call,
     rtol: float = 1e-4,
 ) -> Comparison:
     """Runs `run(model, *args)` and `run_flax(original, *args)` in inference mode, layer by layer.
@@ -240,7 +240,7 @@ def _dropouts(side: Observed, in_flax: Mapping[FlaxPath, FlaxPath]) -> list[_Dro
     return [x for x in found if x.rate]
 
 
-def _rate(rate: Any, path: FlaxPath) -> float:
+def _rate(rate: object, path: FlaxPath) -> float:
     """A stack holds one rate for all its layers, or one for each."""
     rates = np.ravel(getattr(rate, "values", unwrap(rate)))
     layers = [int(part) for part in path if part.isdecimal()]

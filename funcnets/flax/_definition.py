@@ -15,15 +15,15 @@ from ..tree import fingerprint
 Collections = dict[str, Any]
 
 
-def is_linen(x: Any) -> bool:
+def is_linen(x: object) -> bool:
     return "flax.linen" in sys.modules and isinstance(x, sys.modules["flax.linen"].Module)
 
 
-def is_nnx(x: Any) -> bool:
+def is_nnx(x: object) -> bool:
     return "flax.nnx" in sys.modules and isinstance(x, sys.modules["flax.nnx"].Pytree)
 
 
-def is_nnx_variable(x: Any) -> bool:
+def is_nnx_variable(x: object) -> bool:
     return "flax.nnx" in sys.modules and isinstance(x, sys.modules["flax.nnx"].Variable)
 
 
@@ -31,7 +31,7 @@ Route = tuple[GetAttrKey | DictKey, ...]  # from a module to a method or a submo
 CALL: Route = (GetAttrKey("__call__"),)
 
 
-def follow(module: Any, route: Route) -> Any:
+def follow(module: object, route: Route) -> Any:
     step = lambda x, key: getattr(x, key.name) if isinstance(key, GetAttrKey) else x[key.key]
     return functools.reduce(step, route, module)
 
@@ -42,10 +42,10 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     key: PRNGKeyArray | None
 
-    def on(self, module: Any) -> Any:
+    def on(self, module: object) -> Any:
         return follow(module, self.route)(*self.args, **self.kwargs)
 
-    def takes(self, module: Any, name: str) -> bool:
+    def takes(self, module: object, name: str) -> bool:
         """Whether the method has a parameter of this name, that the arguments leave open."""
         try:
             target: Callable[..., Any] = follow(module, self.route)
@@ -57,14 +57,14 @@ class Call(NamedTuple):
             is_open or parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
         )
 
-    def passing(self, **kwargs: Any) -> "Call":
+    def passing(self, **kwargs: object) -> "Call":
         return self._replace(kwargs=self.kwargs | kwargs)
 
 
 class Definition(abc.ABC):
     """Equal to another if they mean the same, though each holds initialisers of its own."""
 
-    def __init__(self, *meaning: Any):
+    def __init__(self, *meaning: object):
         self._meaning: Hashable = fingerprint(meaning)
         self._hash = hash(self._meaning)
 
@@ -83,7 +83,7 @@ class Definition(abc.ABC):
         """The Flax module, with its submodules and their variables in reach."""
 
     @abc.abstractmethod
-    def paths_in(self, bound: Any, part: Any) -> set[tuple[Any, ...]]:
+    def paths_in(self, bound: object, part: object) -> set[tuple[Any, ...]]:
         """Where the variables of a submodule of `bound` lie, within each collection."""
 
     @abc.abstractmethod

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+from jaxtyping import PyTree
 
 from ..tracing import refuse_derivative
 from ..tree import is_traced
@@ -47,7 +48,7 @@ class Linen(Definition):
     def bound(self, variables: Collections, inference: bool | None) -> Any:
         return self.unbound.bind(variables)
 
-    def paths_in(self, bound: Any, part: Any) -> set[tuple[Any, ...]]:
+    def paths_in(self, bound: Any, part: PyTree) -> set[tuple[Any, ...]]:
         # A module that it was given as a field may be shared, and then lies elsewhere.
         fields = [getattr(part, x.name) for x in dataclasses.fields(part) if x.name != "parent"]
         given = (x for x in jax.tree.leaves(fields) if is_linen(x) and x.scope is not None)
@@ -107,7 +108,7 @@ class Linen(Definition):
                     raise
                 rngs[missing] = seed(missing)
 
-    def _refuse_dropout(self, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    def _refuse_dropout(self, method: Any, args: Any, kwargs: Any, context: Any) -> object:
         """Also where it draws from a stream of another name."""
         from flax.linen import Dropout
 
@@ -130,7 +131,7 @@ def _missing_stream(error: Exception) -> str | None:
     return found and found[1]
 
 
-def collections_of(variables: Any) -> Collections:
+def collections_of(variables: PyTree) -> Collections:
     from flax.core import meta, unfreeze
 
     mappings = isinstance(variables, Mapping) and all(
@@ -148,7 +149,7 @@ def collections_of(variables: Any) -> Collections:
     return {name: x for name, x in variables.items() if name not in _SOWN and not grows(name, x)}
 
 
-def _class_meaning(cls: type) -> Any:
+def _class_meaning(cls: type) -> object:
     """`nn.scan` and its kin make a new class in each call. Its methods tell what it is."""
     if not cls.__module__.startswith("flax.linen.transforms"):
         return cls

@@ -3,6 +3,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import DTypeLike, PyTree
 
 from ..tracing import trace
 from ..tree import fingerprint, split
@@ -48,7 +49,7 @@ class NNX(Definition):
     def bound(self, variables: Collections, inference: bool | None) -> Any:
         return self.module(variables, inference)
 
-    def paths_in(self, bound: Any, part: Any) -> set[tuple[Any, ...]]:
+    def paths_in(self, bound: object, part: object) -> set[tuple[Any, ...]]:
         from flax import nnx
 
         own = {id(x) for _, x in nnx.iter_graph(part)}
@@ -71,7 +72,7 @@ class NNX(Definition):
         return skeleton.fill(program(*itertools.compress(held, taken)))
 
     def _run(
-        self, call: Call, variables: Any, mutable: Any, inference: Any, stand_in: Any = None
+        self, call: Call, variables: PyTree, mutable: object, inference: Any, stand_in: Any = None
     ) -> Any:
         def run(variables: Collections) -> tuple[Any, Collections]:
             from flax import nnx
@@ -104,7 +105,7 @@ class NNX(Definition):
         )
 
 
-def collections_of(module: Any) -> Collections:
+def collections_of(module: object) -> Collections:
     from flax.traverse_util import unflatten_dict
 
     found: Collections = {}
@@ -113,7 +114,7 @@ def collections_of(module: Any) -> Collections:
     return {name: unflatten_dict(flat) for name, flat in found.items() if name != "rngs"}
 
 
-def _split(module: Any) -> tuple[Any, dict[Any, Any]]:
+def _split(module: object) -> tuple[Any, dict[Any, Any]]:
     """The graph and the variables by path, without what was sown."""
     from flax import nnx
 
@@ -126,7 +127,7 @@ def _value(box: Any) -> Any:
     return box if _collection(box) == "constants" else box.get_value()
 
 
-def _collection(box: Any) -> str:
+def _collection(box: object) -> str:
     from flax import nnx
 
     names = {
@@ -139,5 +140,5 @@ def _collection(box: Any) -> str:
     return next((name for kind, name in names.items() if isinstance(box, kind)), other)
 
 
-def _is_key(dtype: Any) -> bool:
+def _is_key(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jax.dtypes.prng_key)

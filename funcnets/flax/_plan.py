@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from ..checkpoint import listed, named_leaves
 from ..train import Trainer
@@ -199,7 +199,7 @@ def _scan_axes(shape: tuple[int, ...], axis: int, lengths: list[int]) -> list[ra
     return [axes for axes in runs if fits(sizes(axes))]
 
 
-def _layer_shape(array: Any, axes: range, change: Any) -> tuple[int, ...] | None:
+def _layer_shape(array: Array, axes: range, change: Any) -> tuple[int, ...] | None:
     shape = tuple(n for i, n in enumerate(array.shape) if i not in axes)
     try:
         return np.shape(change(np.broadcast_to(np.float32(0), shape))) if change else shape
@@ -207,7 +207,7 @@ def _layer_shape(array: Any, axes: range, change: Any) -> tuple[int, ...] | None
         return None
 
 
-def _misfit(wanted: _Wanted, theirs: str, array: Any, lengths: list[int], axis: int) -> str:
+def _misfit(wanted: _Wanted, theirs: str, array: Array, lengths: list[int], axis: int) -> str:
     shape = wanted.kind.shape
     layers = f" in each of {' x '.join(map(str, lengths))} layers" if lengths else ""
     others = (i for i in range(array.ndim) if i != axis and lengths)

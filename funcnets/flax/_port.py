@@ -22,7 +22,7 @@ Like = TypeVar("Like")
 
 def port(
     like: Like,
-    source: Any,
+    source: object,
     rules: Mapping[str, Rule] | None = None,
     *,
     axis: int | Mapping[str, int] = 0,

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from ..checkpoint.files import (
     damaged,
@@ -93,7 +94,7 @@ def _is_step(entry: pathlib.Path) -> bool:
     return holds_tensors(entry) or bool(_MSGPACK_DICT.match(start_of(entry)))
 
 
-def _msgpack(path: pathlib.Path) -> Any:
+def _msgpack(path: pathlib.Path) -> PyTree:
     import msgpack
 
     def extension(code: int, data: bytes) -> Any:
@@ -135,7 +136,7 @@ def _inner(node: dict[str, Any], key: str) -> dict[str, Any]:
     return node[key]
 
 
-def _orbax(path: pathlib.Path) -> Any:
+def _orbax(path: pathlib.Path) -> PyTree:
     orbax = import_orbax()
     checkpointer = orbax.PyTreeCheckpointer()
     as_numpy = lambda x: orbax.RestoreArgs(np.ndarray if hasattr(x, "shape") else None)
@@ -144,7 +145,7 @@ def _orbax(path: pathlib.Path) -> Any:
         return checkpointer.restore(path, restore_args=jax.tree.map(as_numpy, shapes))
 
 
-def _plain(node: Any, path: pathlib.Path, depth: int) -> Any:
+def _plain(node: PyTree, path: pathlib.Path, depth: int) -> Any:
     if depth > MAX_FILE_NESTING:
         raise ValueError(f"{path} is nested more than {MAX_FILE_NESTING} deep, which is the limit.")
     if isinstance(node, (list, tuple)):

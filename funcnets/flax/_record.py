@@ -34,7 +34,7 @@ class Observed(NamedTuple):
     padded: bool = False  # the calls are of a run with zeros for an RNN's outputs in the padding
 
 
-def record_ours(model: PyTree, run: Callable[[Any], Any]) -> Observed:
+def record_ours(model: PyTree, run: Callable[[object], object]) -> Observed:
     calls, paths, modules = [], [], {}
 
     def note(serial: Any, *arrays: Any) -> None:
@@ -63,7 +63,7 @@ class _Mark:
 
 
 def _marked(tree: PyTree, note: Callable[..., None]) -> PyTree:
-    def visit(node: Any) -> Any:
+    def visit(node: object) -> Any:
         # A cell's parts are merged before they run, and Flax's own layers are out of reach.
         if not _is_module(node) or isinstance(node, (nn.LSTMCell, nn.GRUCell, Wrapped)):
             return node
@@ -98,7 +98,7 @@ class _FlaxCalls:
         self.calls: list[RecordedCall] = []
         self.padded = False
 
-    def finish(self, path: FlaxPath, module: Any, args: Any, kwargs: Any, out: Any) -> Any:
+    def finish(self, path: FlaxPath, module: object, args: object, kwargs: Any, out: object) -> Any:
         is_rnn = any(c.__name__ == "RNN" and "flax" in c.__module__ for c in type(module).__mro__)
         if is_rnn and kwargs.get("seq_lengths") is not None:
             self.padded, out = True, _without_padding(module, kwargs, out)
@@ -107,7 +107,7 @@ class _FlaxCalls:
         )
 
 
-def record_flax(wrapped: Wrapped, run: Callable[[Any], Any]) -> Observed:
+def record_flax(wrapped: Wrapped, run: Callable[[object], object]) -> Observed:
     seen, modules = _FlaxCalls(), {}
     if is_linen(module := wrapped.module):
         import flax.linen
@@ -135,7 +135,7 @@ def record_flax(wrapped: Wrapped, run: Callable[[Any], Any]) -> Observed:
     return Observed(output, seen.calls, modules, seen.padded)
 
 
-def _without_padding(rnn: Any, kwargs: Any, out: Any) -> Any:
+def _without_padding(rnn: Any, kwargs: Any, out: PyTree) -> Any:
     option = lambda name: getattr(rnn, name) if kwargs.get(name) is None else kwargs[name]
     lengths = jnp.asarray(kwargs["seq_lengths"])
     time = 0 if option("time_major") else lengths.ndim
@@ -159,7 +159,7 @@ def _probed_nnx(cls: Any) -> type:
     return type(cls)(cls.__name__, (cls,), {"__call__": __call__})
 
 
-def _told(note: Callable[..., None], serial: Any, args: Any, out: Any) -> Any:
+def _told(note: Callable[..., None], serial: object, args: object, out: object) -> object:
     """`out`, with its first array passed through the host. Flax's scan refuses a side effect."""
     x, y = (next(iter(_arrays(tree)), None) for tree in (args, out))
     if y is None:
@@ -170,7 +170,7 @@ def _told(note: Callable[..., None], serial: Any, args: Any, out: Any) -> Any:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _through_host(note: Callable[..., None], serial: Any, x: Any, y: Any) -> Any:
-    def call(serial: Any, x: Any, y: Any) -> Any:
+    def call(serial: object, x: object, y: object) -> Any:
         note(*jax.tree.map(np.array, (serial, x, y)))
         return y
 
@@ -182,11 +182,11 @@ def _(note: Callable[..., None], primals: Any, tangents: Any) -> Any:
     return _through_host(note, *primals), tangents[-1]
 
 
-def _is_module(x: Any) -> bool:
+def _is_module(x: object) -> bool:
     return isinstance(x, eqx.Module)
 
 
-def _arrays(tree: PyTree) -> list[Any]:
+def _arrays(tree: PyTree) -> list[object]:
     """The arrays of a result, without those of any updated model in it."""
     leaves = jax.tree.leaves(tree, _is_module)
     return [
@@ -194,7 +194,7 @@ def _arrays(tree: PyTree) -> list[Any]:
     ]
 
 
-def _finished(out: Any) -> list[tuple[tuple[Any, ...], np.ndarray]]:
+def _finished(out: object) -> list[tuple[tuple[object, ...], np.ndarray]]:
     keys = lambda path: tuple(part.key for part in path if isinstance(part, jax.tree_util.DictKey))
     leaves = jax.tree.leaves_with_path(out, _is_module)
     if not (arrays := [(keys(path), np.asarray(x)) for path, x in leaves if _arrays(x)]):

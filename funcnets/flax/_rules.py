@@ -80,7 +80,7 @@ class Rules:
                 layer = tuple(int(parts[i - 1]) for i in scanned)
                 yield Match(spelling((*prefix, *kept)), layer)
 
-    def _find(self, table: Mapping[FlaxPath, Any], parts: FlaxPath) -> Any:
+    def _find(self, table: Mapping[FlaxPath, object], parts: FlaxPath) -> Any:
         """The entry with the longest key that `parts` ends with. The empty key is the root's."""
 
         if not table:

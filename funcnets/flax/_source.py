@@ -40,7 +40,7 @@ def flat_parts(names: Collection[Any]) -> dict[Any, FlaxPath]:
 class Source:
     """`arrays` has every array by its full path. The indexes give paths by `spelling`."""
 
-    def __init__(self, source: Any):
+    def __init__(self, source: object):
         self.arrays: dict[FlaxPath, Any] = {}
         parts = _parts_in(opened := _all_opened(source))
         for path, x in jax.tree.leaves_with_path(opened):
@@ -106,7 +106,7 @@ def _model_root(paths: list[FlaxPath], train_state: FlaxPath | None) -> tuple[Fl
     return tops.pop() if train_state and len(tops) == 1 else (), False
 
 
-def replaced(like: Any, new: Mapping[FlaxPath, Any]) -> PyTree:
+def replaced(like: object, new: Mapping[FlaxPath, object]) -> PyTree:
     """`like` with new arrays, by their paths in its Source."""
     parts = _parts_in(opened := _all_opened(like))
     tree = jax.tree.map_with_path(lambda path, x: new.get(parts(path), x), opened)
@@ -117,7 +117,7 @@ def _all_opened(tree: PyTree) -> PyTree:
     return jax.tree.map(_opened, tree, is_leaf=_is_module)
 
 
-def _is_module(x: Any) -> bool:
+def _is_module(x: object) -> bool:
     return isinstance(x, Wrapped) or is_linen(x) or is_nnx(x)
 
 
@@ -150,7 +150,7 @@ def _opened(x: Any) -> Any:
     return x
 
 
-def _closed(like: Any, opened: Any) -> Any:
+def _closed(like: object, opened: object) -> object:
     if not is_nnx(like):
         return opened
     from flax import nnx

@@ -6,7 +6,7 @@ from typing import Any
 import equinox as eqx
 import jax
 from jax.tree_util import DictKey, GetAttrKey
-from jaxtyping import PRNGKeyArray
+from jaxtyping import PRNGKeyArray, PyTree
 
 from ..engine import check_key
 from ..tree import (
@@ -121,7 +121,7 @@ class Wrapped(Caller):
         """The Flax module. An NNX one holds the current arrays."""
         return self._definition.module(self.variables, unwrap(self.inference))
 
-    def __call__(self, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, key: PRNGKeyArray | None = None, **kwargs: object) -> Any:
         return self._run(Call(CALL, args, kwargs, key))
 
     def __getattr__(self, name: str) -> Any:
@@ -129,10 +129,10 @@ class Wrapped(Caller):
             raise AttributeError(name)
         return _attribute(self, (GetAttrKey(name),))
 
-    def _callees(self) -> list[Any]:
+    def _callees(self) -> list[object]:
         return [self.module]
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call) -> PyTree:
         if call.key is not None and call.takes(self.module, "key"):
             is_data = eqx.is_inexact_array(call.key)  # such as attention's keys
             call = call.passing(key=call.key)._replace(key=None if is_data else call.key)
@@ -164,7 +164,7 @@ class Part(Caller):
     _rest: "_Rest" = eqx.field(static=True)
     _route: Route = eqx.field(static=True)
 
-    def __call__(self, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, key: PRNGKeyArray | None = None, **kwargs: object) -> Any:
         return self._whole()._run(Call(self._route, args, kwargs, key))
 
     def __getattr__(self, name: str) -> Any:
@@ -172,7 +172,7 @@ class Part(Caller):
             raise AttributeError(name)
         return _attribute(self._whole(), (*self._route, GetAttrKey(name)))
 
-    def _callees(self) -> list[Any]:
+    def _callees(self) -> list[object]:
         return [follow(_bound(self._whole()), self._route)]
 
     def _whole(self) -> Wrapped:
@@ -196,7 +196,7 @@ class _Rest:
         return "the rest of a wrapped module"
 
 
-def _bound(wrapped: Wrapped) -> Any:
+def _bound(wrapped: Wrapped) -> object:
     return wrapped._definition.bound(wrapped.variables, unwrap(wrapped.inference))
 
 
@@ -231,7 +231,7 @@ def _attribute(wrapped: Wrapped, route: Route) -> Any:
     return shown(follow(bound, route), route)
 
 
-def _lies_in(leaf: tuple[Any, ...], paths: set[tuple[Any, ...]]) -> bool:
+def _lies_in(leaf: tuple[Any, ...], paths: set[tuple[object, ...]]) -> bool:
     """Whether a leaf of a Wrapped is under any of these paths within its collection."""
     keys = tuple(key.key for key in leaf if isinstance(key, DictKey))
     keys = keys if leaf[0] == GetAttrKey("params") else keys[1:]

@@ -29,7 +29,7 @@ def first_written(
     if not unsure:
         return None
 
-    def on_unsure(*arrays: Any) -> tuple[list[Any], None]:
+    def on_unsure(*arrays: object) -> tuple[list[Any], None]:
         given = old | dict(zip(unsure, arrays, strict=True))
         out = call(jax.tree.unflatten(jax.tree.structure(before), given.values()))
         return list(map(dict(jax.tree.leaves_with_path(out)).get, unsure)), None

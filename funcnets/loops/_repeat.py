@@ -77,7 +77,7 @@ def repeat(
 def _repeat_up_to(
     f: Callable[..., Carry],
     init: Carry,
-    n: Any,
+    n: ArrayLike,
     cap: int,
     options: dict[str, Any],
 ) -> Carry:

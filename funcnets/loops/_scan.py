@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from jaxtyping import ArrayLike, Int, PRNGKeyArray, PyTree
 
@@ -11,7 +11,7 @@ Carry = TypeVar("Carry")
 
 
 def scan(
-    f: Callable[..., tuple[Carry, Any]],
+    f: Callable[..., tuple[Carry, object]],
     init: Carry,
     xs: PyTree = None,
     *,

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.nn import initializers
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from ..containers.stack import Stack
 from ..engine import check_key
@@ -202,7 +202,7 @@ class MultiHeadAttention(eqx.Module):
         return jnp.swapaxes(y.reshape(batch, heads, length, dim), 1, 2)
 
 
-def _check_sequences(*inputs: Any) -> None:
+def _check_sequences(*inputs: PyTree) -> None:
     q, k, v = map(jnp.shape, inputs)
     if min(len(q), len(k)) < 2 or q[:-2] != k[:-2] or k[:-1] != v[:-1]:
         raise ValueError(
@@ -224,7 +224,7 @@ def _check_positions(shape: tuple[int, ...], tokens: tuple[int, ...], base: floa
         )
 
 
-def _per_logit(x: Any, name: str, shape: tuple[int, ...]) -> Array | None:
+def _per_logit(x: object, name: str, shape: tuple[int, ...]) -> Array | None:
     """A mask or bias with exactly one batch axis."""
     if x is None:
         return None

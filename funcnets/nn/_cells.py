@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.nn import initializers
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from ..engine import check_key
 from ._common import LECUN_NORMAL, DType, Initializer, optional_dtype
@@ -55,10 +55,12 @@ class Cell(eqx.Module):
         from_hidden = functools.partial(linear, hidden_features, kernel_init=recurrent_kernel_init)
         self._build(from_input, from_hidden, key)
 
-    def _build(self, from_input: Any, from_hidden: Any, key: PRNGKeyArray) -> None:
+    def _build(self, from_input: object, from_hidden: object, key: PRNGKeyArray) -> None:
         raise NotImplementedError
 
-    def _split(self) -> tuple[Callable[[Array], Array], Callable[[Any, Array], tuple[Any, Array]]]:
+    def _split(
+        self,
+    ) -> tuple[Callable[[Array], Array], Callable[[PyTree, Array], tuple[PyTree, Array]]]:
         """`project` and `recur`, such that `cell(carry, x)` is `recur(carry, project(x))`."""
         raise NotImplementedError
 

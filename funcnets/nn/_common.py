@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from ..engine import check_key
 from ..tracing import initialise
@@ -27,7 +27,7 @@ def as_tuple(sizes: Sizes, rank: int = 1) -> tuple[int, ...]:
 
 
 def kernel_and_bias(
-    owner: Any,
+    owner: object,
     key: PRNGKeyArray,
     dtype: DType,
     kernel: tuple[Initializer, tuple[int, ...]],
@@ -82,7 +82,7 @@ def add_bias(y: Array, bias: Array | None) -> Array:
     return y if bias is None else y + to_rank(bias, y.ndim)
 
 
-def check_features(layer: Any, x: ArrayLike, expected: int) -> None:
+def check_features(layer: PyTree, x: ArrayLike, expected: int) -> None:
     _refuse_pair(x)
     shape = jnp.shape(x)
     if shape[-1:] != (expected,):
@@ -98,7 +98,7 @@ def check_features(layer: Any, x: ArrayLike, expected: int) -> None:
         )
 
 
-def _refuse_pair(x: Any) -> None:
+def _refuse_pair(x: object) -> None:
     if isinstance(x, tuple):
         raise TypeError(
             "A layer got a tuple, not an array. A layer with running statistics or a cache returns "

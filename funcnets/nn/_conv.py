@@ -5,7 +5,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.nn import initializers
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from ._common import (
     LECUN_NORMAL,
@@ -191,7 +191,7 @@ class ConvTranspose(_Convolution):
         return jnp.moveaxis(wrapped.at[places].add(jnp.moveaxis(y, axis, 0)), 0, axis)
 
 
-def _as_images(layer: Any, x: Array, features: int) -> tuple[Array, tuple[int, ...]]:
+def _as_images(layer: PyTree, x: Array, features: int) -> tuple[Array, tuple[int, ...]]:
     """`x` with exactly one batch axis, and the batch shape that it had."""
     rank = len(layer.strides)
     if x.ndim <= rank:

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.nn import initializers
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from ..containers.stack import Stack, collect
 from ..engine import check_key, key_at
@@ -74,7 +74,7 @@ class LoRA(eqx.Module):
         return y if base is None else y + base(x)
 
 
-def _innermost(layer: Any) -> Any:
+def _innermost(layer: PyTree) -> Any:
     """What is under a layer's adapters."""
     return _innermost(layer.base_module) if isinstance(layer, LoRA) else layer
 
@@ -97,7 +97,7 @@ def add_lora(
     seen: list[set[str]] = []
     added: list[set[str]] = []
 
-    def adapt(layer: Any, names: set[str], key: PRNGKeyArray) -> Any:
+    def adapt(layer: PyTree, names: set[str], key: PRNGKeyArray) -> Any:
         seen.append(names)
         linear = _innermost(layer)
         trains = isinstance(layer, LoRA) and not is_frozen(vars(layer)["lora_b"])
@@ -137,7 +137,7 @@ def merge_lora(model: Model) -> Model:
     'Linear'
     """
 
-    def merge(layer: Any, *_: Any) -> Any:
+    def merge(layer: PyTree, *_: Any) -> Any:
         if not (isinstance(layer, LoRA) and isinstance(_innermost(layer), Linear)):
             return layer
         base = merge(layer.base_module)
@@ -147,11 +147,13 @@ def merge_lora(model: Model) -> Model:
     return _map_linears(merge, model, set(), None)
 
 
-def _map_linears(f: Callable[..., Any], tree: Any, outer: set[str], key: Any) -> Any:
+def _map_linears(
+    f: Callable[..., Any], tree: PyTree, outer: set[str], key: PRNGKeyArray | None
+) -> Any:
     """`f(layer, names of the fields that hold it, key)` on each Linear and LoRA."""
     count = itertools.count()
 
-    def visit(path: KeyPath, node: Any) -> Any:
+    def visit(path: KeyPath, node: object) -> Any:
         if not is_leaf(node):
             return node
         fields = (getattr(entry, "name", getattr(entry, "key", None)) for entry in path)

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.nn import initializers
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from ..engine import check_key
 from ..tree import Statistics
@@ -46,7 +46,7 @@ class _Norm(eqx.Module):
         bias_init: Initializer = initializers.zeros,
         scale_init: Initializer = initializers.ones,
         key: PRNGKeyArray | None = None,
-        **unknown: Any,
+        **unknown: object,
     ):
         if unknown:
             raise TypeError(
@@ -58,7 +58,7 @@ class _Norm(eqx.Module):
             check_key(key, type(self).__name__)
             keys = jax.random.split(key)
 
-        def draw(init: Initializer, key: Any) -> Array:
+        def draw(init: Initializer, key: PRNGKeyArray) -> Array:
             if init not in (initializers.zeros, initializers.ones):
                 check_key(key, f"{type(self).__name__} with an initialiser of your own")
             return init(key, (num_features,), param_dtype)
@@ -100,7 +100,9 @@ _moments: Any = jax.custom_jvp(_two_passes, nondiff_argnums=(0,))
 
 
 @_moments.defjvp
-def _moments_jvp(average: Callable[..., Array], primals: Any, tangents: Any) -> Any:
+def _moments_jvp(
+    average: Callable[..., Array], primals: Any, tangents: Any
+) -> tuple[PyTree, PyTree]:
     """Moving the mean does not move the variance, which saves the gradient a pass."""
     (x, *mask), dx = primals, tangents[0]
     mean, variance = _moments(average, x, *mask)
@@ -139,7 +141,7 @@ class RMSNorm(_Norm):
     [1.0, -1.0]
     """
 
-    def __init__(self, num_features: int, **options: Any):
+    def __init__(self, num_features: int, **options: object):
         super().__init__(num_features, **{"use_bias": False, **options})
 
     def __call__(self, x: Float[ArrayLike, "*batch features"]) -> Float[Array, "*batch features"]:

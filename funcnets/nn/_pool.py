@@ -1,6 +1,5 @@
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -56,7 +55,7 @@ def _window(shape: Sizes) -> tuple[int, ...]:
 
 def _pool(
     x: Array,
-    empty: Any,
+    empty: object,
     combine: Callable[..., Array],
     window: Sizes,
     strides: Sizes,

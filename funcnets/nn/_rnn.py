@@ -54,7 +54,9 @@ class RNN(eqx.Module):
             y = _flip(y, seq_lengths)
         return (carry, y) if self.return_carry else y
 
-    def _run(self, inputs: Any, carry: PyTree, lengths: Any, reverse: bool) -> tuple[PyTree, Array]:
+    def _run(
+        self, inputs: PyTree, carry: PyTree, lengths: Any, reverse: bool
+    ) -> tuple[PyTree, Array]:
         x = jnp.asarray(inputs)
         if x.ndim < 2 or (lengths is not None and jnp.shape(lengths) != x.shape[:-2]):
             raise ValueError(
@@ -92,7 +94,7 @@ class RNN(eqx.Module):
         return carry, jnp.moveaxis(y, 0, len(batch))
 
 
-def _flip(y: Array, lengths: Any) -> Array:
+def _flip(y: Array, lengths: object) -> Array:
     """Reverses the real steps of each sequence, and leaves the padding after them."""
     if lengths is None:
         return jnp.flip(y, -2)

@@ -10,7 +10,7 @@ from ..engine import key_at
 from ..tree import Fixed, converts, has_statistics, unwrap
 
 
-def _hide_functions(layers: Any) -> Any:
+def _hide_functions(layers: object) -> object:
     """A bare function is no array, and as a leaf it would stop plain `jax.jit`."""
     is_bare = lambda f: callable(f) and jax.tree_util.all_leaves([f])
     return tuple(Fixed(f) if is_bare(f) else f for f in layers) if type(layers) is tuple else layers
@@ -32,7 +32,7 @@ class Sequential(eqx.Module):
 
     layers: tuple[Any, ...]
 
-    def __init__(self, *layers: Callable[..., Any]):
+    def __init__(self, *layers: Callable[..., object]):
         for i, layer in enumerate(layers):
             if not callable(layer):
                 raise TypeError(

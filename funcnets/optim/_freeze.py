@@ -72,7 +72,7 @@ def _mark(model: PyTree, where: Any, combine: Callable[[Any, Any], Any]) -> PyTr
 
     chosen = where and iter(factors(plain, pairs).values())
 
-    def mark(leaf: Any, lengths: tuple[int, ...]) -> Any:
+    def mark(leaf: object, lengths: tuple[int, ...]) -> Any:
         flags = next(chosen) == 0 if chosen else np.ones(lengths, bool)
         if not (is_frozen(leaf) or eqx.is_array(leaf)):
             return leaf
@@ -82,7 +82,7 @@ def _mark(model: PyTree, where: Any, combine: Callable[[Any, Any], Any]) -> PyTr
 
 
 def factors(
-    model: PyTree, pairs: Callable[[Any], Iterable[tuple[Any, float]]]
+    model: PyTree, pairs: Callable[[object], Iterable[tuple[object, float]]]
 ) -> dict[KeyPath, np.ndarray]:
     """For each layer of each leaf, the product of the numbers paired with the parts that hold it.
 

@@ -47,13 +47,13 @@ def per_layer(
         parts = Trainable.of(params)
         return first_state(optimiser, parts.parameters, parts.unfrozen())[0]
 
-    def update(gradients: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+    def update(gradients: PyTree, state: PyTree, params: PyTree = None, **extra: Any) -> Any:
         own, parts = Trainable.of(gradients), Trainable.of(gradients if params is None else params)
         unfrozen = parts.unfrozen()
 
-        def on_parameters(f: Callable[..., Any]) -> Callable[..., Any]:
+        def on_parameters(f: Callable[..., object]) -> Callable[..., object]:
             @functools.wraps(f)
-            def call(parameters: PyTree, *args: Any, **kwargs: Any) -> Any:
+            def call(parameters: PyTree, *args: object, **kwargs: object) -> object:
                 out = f(parts.with_leaves(params, by_path(parameters)), *args, **kwargs)
                 return Trainable.of(out).parameters if not eqx.is_array(out) else out
 
@@ -74,7 +74,7 @@ def per_layer(
 
     compiled = eqx.filter_jit(update)
 
-    def quick(gradients: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+    def quick(gradients: PyTree, state: PyTree, params: PyTree = None, **extra: object) -> Any:
         # A function among the extra arguments is new in each call, and so would compile each time.
         run = update if any(map(is_function, extra.values())) else compiled
         return run(gradients, state, params, **extra)
@@ -98,7 +98,9 @@ def rate_factors(model: PyTree, rates: Rates) -> dict[KeyPath, np.ndarray]:
     return factors(model, checked)
 
 
-def scaled(updates: dict[KeyPath, Array], by: Mapping[KeyPath, Any] | None) -> dict[KeyPath, Array]:
+def scaled(
+    updates: dict[KeyPath, Array], by: Mapping[KeyPath, object] | None
+) -> dict[KeyPath, Array]:
     def scale(x: Array, factor: Any) -> Array:
         if isinstance(factor, (np.ndarray, np.generic)) and (factor == 1).all():
             return x

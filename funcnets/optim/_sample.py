@@ -43,7 +43,7 @@ class SampleGuard:
         self._answers: dict[Hashable, PyTree] = {}
         self._rebuilt: dict[int, Any] = {}
 
-    def guarded(self, value: Any) -> Any:
+    def guarded(self, value: object) -> Any:
         """`value`, which is part of an optimiser, with guards."""
         if isinstance(value, _DATA) or _is_dtype(value):
             return value
@@ -66,7 +66,7 @@ class SampleGuard:
             raise NeedsEveryLayer
         return functools.wraps(value)(functools.partial(self._call, value))
 
-    def _function(self, f: types.FunctionType) -> Callable[..., Any]:
+    def _function(self, f: types.FunctionType) -> Callable[..., object]:
         if not f.__closure__:
             return f
         if id(f) not in self._rebuilt:
@@ -78,7 +78,7 @@ class SampleGuard:
                 cell.cell_contents = self.guarded(old.cell_contents)
         return self._rebuilt[id(f)][1]
 
-    def _call(self, f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, f: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         is_scalar = lambda x: eqx.is_array_like(x) and not jnp.ndim(x)
         is_count = lambda x: is_scalar(x) and jnp.issubdtype(jnp.result_type(x), jnp.integer)
         if all(map(is_count, args)) and all(map(is_scalar, kwargs.values())):
@@ -97,15 +97,15 @@ class SampleGuard:
         return jax.tree.map(self.guarded, self.sample.show_alike(self._answers[question]))
 
 
-def _is_optax(module: Any) -> bool:
+def _is_optax(module: object) -> bool:
     return f"{module}.".startswith(_OPTAX)
 
 
-def _is_dtype(value: Any) -> bool:
+def _is_dtype(value: object) -> bool:
     return isinstance(value, type) and (issubclass(value, np.generic) or hasattr(value, "dtype"))
 
 
-def _needs_several_arguments(f: Callable[..., Any]) -> bool:
+def _needs_several_arguments(f: Callable[..., object]) -> bool:
     """Then it is no mask and no schedule, but most likely an `update` of the user's own."""
     parameters = inspect.signature(f).parameters.values()
     named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))

@@ -47,7 +47,7 @@ def first_state(
 ) -> tuple[optax.OptState, tuple[MomentTree, ...]]:
     """The optimiser's first state, and where in it the moments and their counts are."""
 
-    def plan_of(init: Callable[..., Any], view: View, nodes: dict[Hashable, Node]) -> Plan:
+    def plan_of(init: Callable[..., object], view: View, nodes: dict[Hashable, Node]) -> Plan:
         plan = Plan(functools.partial(_initial_state, init), parameters, view, nodes)
         columns = jax.tree.leaves(_folded(plan))
         plan.outputs = [Output(x.items, x.sizes) for x in columns if isinstance(x.first(), Traced)]
@@ -66,7 +66,7 @@ def first_state(
     return jax.tree.map(leaf, _folded(plan)), find_moments(plan.view, plan.result)
 
 
-def _initial_state(init: Callable[..., Any], parameters: PyTree) -> optax.OptState:
+def _initial_state(init: Callable[..., object], parameters: PyTree) -> optax.OptState:
     state = init(parameters)
     is_lookahead = lambda x: isinstance(x, optax.LookaheadState)
     if any(map(is_lookahead, jax.tree.leaves(state, is_lookahead))):
@@ -163,7 +163,9 @@ class Update:
     def _plan(self) -> Plan:
         return _planned(self._optimiser.update, self._like.gradients, self._unfrozen, self._plan_of)
 
-    def _plan_of(self, update: Callable[..., Any], view: View, nodes: dict[Hashable, Node]) -> Plan:
+    def _plan_of(
+        self, update: Callable[..., object], view: View, nodes: dict[Hashable, Node]
+    ) -> Plan:
         functions = {name: self._on_lists(f, view) for name, f in self._functions.items()}
         plan = Plan(lambda shown: self._call(update, shown, functions), self._like, view, nodes)
         slots, items = (
@@ -196,11 +198,11 @@ class Update:
                     raise
                 del extra[refused[1]]
 
-    def _on_lists(self, f: Callable[..., Any], view: View) -> Callable[..., Any]:
+    def _on_lists(self, f: Callable[..., object], view: View) -> Callable[..., object]:
         """A function of the stored parameters, such as the loss, as one of the plain ones."""
 
         @functools.wraps(f)
-        def call(plain: PyTree, *args: Any, **kwargs: Any) -> Any:
+        def call(plain: PyTree, *args: object, **kwargs: object) -> object:
             if view.shortened:
                 raise NeedsEveryLayer
             out = f(_restacked(plain, view, self._like.parameters), *args, **kwargs)
@@ -220,10 +222,10 @@ class Update:
 
 
 def _planned(
-    method: Callable[..., Any],
+    method: Callable[..., object],
     parameters: PyTree,
     unfrozen: Unfrozen,
-    plan_of: Callable[[Callable[..., Any], View, dict[Hashable, Node]], Plan],
+    plan_of: Callable[[Callable[..., object], View, dict[Hashable, Node]], Plan],
 ) -> Plan:
     """The plan of an optimiser's `init` or `update`, traced on as few layers as is safe."""
     whole = View(parameters, unfrozen)
@@ -297,5 +299,5 @@ def changed_state(path: KeyPath) -> TypeError:
     )
 
 
-def is_function(x: Any) -> bool:
+def is_function(x: object) -> bool:
     return callable(x) and not any(map(eqx.is_array, jax.tree.leaves(x)))

@@ -9,12 +9,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import DTypeLike, PyTree
 
 from .unrolled import unstacked
 
 
-def tolerance(dtype: Any, length: int = 25) -> float:
+def tolerance(dtype: DTypeLike, length: int = 25) -> float:
     """How far rounding may set two ways of computing `length` operations apart, relatively.
 
     It is the dtype's epsilon times the root of `length`, and for 32 bits or more, times 32: there
@@ -36,7 +36,7 @@ def tolerance(dtype: Any, length: int = 25) -> float:
 
 
 @functools.cache
-def _matmul_epsilon(*_: Any) -> float:
+def _matmul_epsilon(*_: object) -> float:
     """The smallest step from 1 that survives a product. It is large, for tensor cores."""
     steps = 2.0 ** -np.arange(1, 24)
     matrix = np.resize(1 + steps, (256, 1)).astype(np.float32) * np.ones((1, 256), np.float32)
@@ -73,7 +73,7 @@ def assert_close(
             raise AssertionError(f"{where or 'The value'} {problem}.")
 
 
-def _difference(a: Any, e: Any, rtol: float | None, length: int, scale: float) -> str | None:
+def _difference(a: object, e: object, rtol: float | None, length: int, scale: float) -> str | None:
     if not eqx.is_array_like(e):
         return None if a == e or (callable(a) and callable(e)) else f"is {a!r}, not {e!r}"
     a, e = jnp.asarray(a), jnp.asarray(e)

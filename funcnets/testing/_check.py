@@ -37,12 +37,12 @@ def settings(examples: int, shrink: bool = True) -> hypothesis.settings:
 
 
 def check_layer(
-    make: Callable[..., Any],
+    make: Callable[..., object],
     example_input: PyTree,
-    *args: Any,
+    *args: object,
     examples: int = 8,
     rtol: float | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> None:
     """Asserts that `fn.Stack(make, n, key=key)` acts as the list of its layers does.
 
@@ -66,7 +66,7 @@ def check_layer(
         seed=st.integers(0, 99),
         options=strategies.loop_options(),
     )
-    def stacked_equals_unrolled(depth: int, seed: int, options: dict[str, Any]) -> None:
+    def stacked_equals_unrolled(depth: int, seed: int, options: dict[str, object]) -> None:
         check_once(key_first(make), example_input, depth, seed, options, rtol, *args, **kwargs)
 
     stacked_equals_unrolled()
@@ -80,8 +80,8 @@ def check_once(
     options: dict[str, Any],
     rtol: float | None,
     /,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> None:
     build_key, key, other_key = jax.random.split(jax.random.key(seed), 3)
     layers = [make(k) for k in jax.random.split(build_key, depth)]
@@ -92,7 +92,7 @@ def check_once(
             tolerance(t, 25 * depth) for t in _float_types(lambda: call(layers[0], x, key), x)
         )
 
-    def close(actual: Any, expected: Any, name: str) -> None:
+    def close(actual: object, expected: object, name: str) -> None:
         floats = (a for a in jax.tree.leaves(expected) if eqx.is_inexact_array(a))
         # Leaves that are zero but for rounding are held to the size of the others.
         scale = min(1.0, max((float(abs(a).max(initial=0)) for a in floats), default=1.0))
@@ -102,12 +102,12 @@ def check_once(
         for i in range(depth):
             close(actual[i], expected[i], name.format(i))
 
-    def stacked(stack: Stack[Any], x: PyTree) -> tuple[PyTree, Any]:
+    def stacked(stack: Stack[object], x: PyTree) -> tuple[PyTree, Any]:
         out = (stack.update if stateful else stack)(x, *args, key=key, **kwargs)
         return out if stateful else (out, stack)
 
-    def python(layers: list[Any], x: PyTree) -> tuple[PyTree, list[Any]]:
-        def step(x: PyTree, layer: Any, key: PRNGKeyArray) -> Any:
+    def python(layers: list[object], x: PyTree) -> tuple[PyTree, list[Any]]:
+        def step(x: PyTree, layer: PyTree, key: PRNGKeyArray) -> Any:
             x, layer = call(layer, x, key) if stateful else (call(layer, x, key), layer)
             return x, (x, layer)
 

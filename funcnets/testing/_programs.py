@@ -14,7 +14,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, DTypeLike, PRNGKeyArray, PyTree
 
 from ..containers.bank import Bank
 from ..containers.roll import roll
@@ -27,7 +27,8 @@ from . import unrolled
 from ._assertions import assert_close
 
 WIDTH = 3
-Function = Callable[[Array, Array, Any, Any], Array]
+Tag = Any  # an integer: traced in ours, and of NumPy in plain Python
+Function = Callable[[Array, Array, Tag, PRNGKeyArray], Array]
 _REMATS = {"policy": jax.checkpoint_policies.dots_saveable}
 
 
@@ -66,11 +67,11 @@ class Program:
         )
         return steps * (25 if self.body is None else self.body.length())
 
-    def check(self, dtype: Any = jnp.float32, jit: bool = True) -> None:
+    def check(self, dtype: DTypeLike = jnp.float32, jit: bool = True) -> None:
         """Asserts that both meanings agree, in the value and in its gradients."""
         x, w = (jnp.asarray(_numbers(seed, dtype, WIDTH)) for seed in range(2))
 
-        def run(ours: bool, x: Array, w: Array, tag: Any, key: Any) -> Any:
+        def run(ours: bool, x: Array, w: Array, tag: Tag, key: PRNGKeyArray) -> Any:
             y, pull = jax.vjp(lambda x, w: self.function(ours)(x, w, tag, key), x, w)
             return dict(zip(("value", "d/dx", "d/dw"), (y, *pull(x)), strict=True))
 
@@ -81,11 +82,11 @@ class Program:
     def _speed(self) -> dict[str, Any]:
         return {"remat": _REMATS.get(self.remat, self.remat), "unroll": self.unroll}
 
-    def _count(self, tag: Any) -> Any:
+    def _count(self, tag: Tag) -> Any:
         return self.n - (tag - 1) % (self.n + 1) if self.traced else self.n
 
 
-def _numbers(seed: int, dtype: Any, *shape: int) -> np.ndarray:
+def _numbers(seed: int, dtype: DTypeLike, *shape: int) -> np.ndarray:
     real, imaginary = np.random.default_rng(seed).uniform(-1, 1, (2, *shape))
     return (real + 1j * imaginary if jnp.issubdtype(dtype, jnp.complexfloating) else real).astype(
         dtype
@@ -97,15 +98,15 @@ def _squash(x: Array) -> Array:
     return x * jax.lax.rsqrt(1 + x * jnp.conj(x))
 
 
-def _layer(x: Array, w: Array, tag: Any, key: Any) -> Array:
+def _layer(x: Array, w: Array, tag: Tag, key: PRNGKeyArray) -> Array:
     noise = jax.random.uniform(key, dtype=jnp.float32).astype(x.dtype)
     return _squash(x @ _numbers(2, x.dtype, WIDTH, WIDTH) * w + x + noise)
 
 
 def _scan(
-    p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Any, outer: Any
+    p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Tag, outer: PRNGKeyArray
 ) -> Array:
-    def step(h: Array, inputs: Any, key: Any = outer) -> tuple[Array, Array]:
+    def step(h: Array, inputs: PyTree, key: PRNGKeyArray = outer) -> tuple[Array, Array]:
         h = body(h + inputs[0], w, tag + inputs[1], key)
         return h, h * inputs[0]
 
@@ -122,9 +123,9 @@ def _scan(
 
 
 def _static(
-    p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Any, outer: Any
+    p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Tag, outer: PRNGKeyArray
 ) -> Array:
-    def step(h: Array, shift: int, key: Any = outer) -> Array:
+    def step(h: Array, shift: int, key: PRNGKeyArray = outer) -> Array:
         return body(jnp.roll(h, shift), w, tag, key) if shift else _squash(h + w)
 
     shifts = [1, 0, 1, 0, 1, 0, 0][: p.n + 2 * p.traced]  # enough of them need a switch
@@ -137,7 +138,13 @@ def _static(
 
 
 def _repeat(
-    p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Any, outer: Any
+    p: Program,
+    ours: bool,
+    body: Function,
+    x: Array,
+    w: Array,
+    tag: Tag,
+    outer: PRNGKeyArray,
 ) -> Array:
     step = lambda h, key=outer: body(h + x / 2, w, tag, key)
     options = {"key": outer if p.keyed else None, "reverse": p.reverse, "grad_steps": p.grad_steps}
@@ -149,7 +156,13 @@ def _repeat(
 
 
 def _while(
-    p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Any, outer: Any
+    p: Program,
+    ours: bool,
+    body: Function,
+    x: Array,
+    w: Array,
+    tag: Tag,
+    outer: PRNGKeyArray,
 ) -> Array:
     step = lambda c, key=outer: (c[0] + 1, body(c[1] + x / 2, w, tag + c[0], key))
     loop = unrolled.while_loop
@@ -167,7 +180,7 @@ def _while(
 
 
 def _fixed_point(
-    p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Any, key: Any
+    p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Tag, key: PRNGKeyArray
 ) -> Array:
     step = lambda z: x + _squash(body(z / 64, w, tag, key)) / 2
     if ours:
@@ -181,7 +194,9 @@ class _Layer(eqx.Module):
     rate: float
     body: Function = eqx.field(static=True)
 
-    def __call__(self, x: Array, tag: Any, outer: Any, key: Any = None) -> Array:
+    def __call__(
+        self, x: Array, tag: Tag, outer: PRNGKeyArray, key: PRNGKeyArray | None = None
+    ) -> Array:
         return self.body(x * self.rate, self.scale, tag, outer if key is None else key)
 
 
@@ -190,12 +205,12 @@ def _layers(p: Program, body: Function, w: Array, n: int) -> list[_Layer]:
     return [_Layer(w + _numbers(i, w.dtype, WIDTH) / 2, rate(i), body) for i in range(n)]
 
 
-def _chain(layers: Any, x: Array, tag: Any, outer: Any, key: Any) -> Array:
+def _chain(layers: Any, x: Array, tag: Tag, outer: PRNGKeyArray, key: PRNGKeyArray | None) -> Array:
     return unrolled.fold(lambda x, layer, key=None: layer(x, tag, outer, key), x, layers, key=key)
 
 
 def _stack(
-    p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Any, outer: Any
+    p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Tag, outer: PRNGKeyArray
 ) -> Array:
     layers, key = _layers(p, body, w, p.n), outer if p.keyed else None
     order = slice(None, None, -1 if p.reverse else 1)
@@ -204,12 +219,12 @@ def _stack(
     return _chain(layers[order], x, tag, outer, key)
 
 
-def _shift(x: Array, tag: Any, outer: Any, key: Any = None) -> Array:
+def _shift(x: Array, tag: Tag, outer: PRNGKeyArray, key: PRNGKeyArray | None = None) -> Array:
     return jnp.roll(x, 1)
 
 
 def _roll(
-    p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Any, outer: Any
+    p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Tag, outer: PRNGKeyArray
 ) -> Array:
     layers = [f for layer in _layers(p, body, w, p.n) for f in (layer, _shift)[: 1 + p.reverse]]
     layers, key = [_shift, *layers], outer if p.keyed else None
@@ -221,7 +236,7 @@ def _roll(
 
 
 def _bank(
-    p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Any, outer: Any
+    p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Tag, outer: PRNGKeyArray
 ) -> Array:
     entries = dict(zip("bca", _layers(p, body, w, 3), strict=True))
     names, key = ["c", "a", "b", "c"], outer if p.keyed else None
@@ -242,7 +257,9 @@ def _bank(
     return ys[0] - ys[-1] / 4
 
 
-def _vmap(p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Any, key: Any) -> Array:
+def _vmap(
+    p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Tag, key: PRNGKeyArray
+) -> Array:
     xs, ws, tags = jnp.stack([x, -x / 2]), jnp.stack([w, w / 2]), tag + np.arange(2, dtype=np.int32)
     if ours:
         ys = jax.vmap(body, (0, 0 if p.reverse else None, 0, None))(
@@ -253,12 +270,16 @@ def _vmap(p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Any, 
     return ys[0] - ys[1] / 2
 
 
-def _grad(p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Any, key: Any) -> Array:
+def _grad(
+    p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Tag, key: PRNGKeyArray
+) -> Array:
     y, pull = jax.vjp(lambda x, w: body(x, w, tag, key), x, w)
     return _squash(y + sum(pull(x)) / 4)
 
 
-def _jvp(p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Any, key: Any) -> Array:
+def _jvp(
+    p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Tag, key: PRNGKeyArray
+) -> Array:
     y, tangent = jax.jvp(lambda x, w: body(x, w, tag, key), (x, w), (w, x))
     return _squash(y + tangent / 4)
 

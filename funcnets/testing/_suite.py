@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
+from jaxtyping import DTypeLike
 
 from ..containers.bank import Bank
 from ..containers.stack import Stack
@@ -51,7 +52,7 @@ class Property(NamedTuple):
             settings(examples, shrink)(test)()
 
 
-def _program(case: tuple[Program, bool], dtype: Any) -> None:
+def _program(case: tuple[Program, bool], dtype: DTypeLike) -> None:
     case[0].check(dtype, jit=case[1])
 
 
@@ -74,12 +75,12 @@ def _corners(kind: str) -> Iterator[Program]:
         yield loop(n=70)
 
 
-def _layer(case: Any, dtype: Any) -> None:
+def _layer(case: Any, dtype: DTypeLike) -> None:
     make, depth, options = case
     check_once(make, jnp.linspace(-1, 1, strategies.WIDTH, dtype=dtype), depth, 0, options, None)
 
 
-def _indices(index: int, dtype: Any) -> None:
+def _indices(index: int, dtype: DTypeLike) -> None:
     """An index that is out of range never gives another entry."""
     values = [jnp.full(2, i, dtype) for i in range(3)]
     bank = Bank.of(dict(zip("bca", values, strict=True)))
@@ -104,12 +105,12 @@ def mesh_devices() -> list[Any]:
     return (jax.devices() if jax.device_count() > 1 else jax.devices("cpu"))[:8]
 
 
-def _on_a_mesh(case: Any, dtype: Any) -> None:
+def _on_a_mesh(case: Any, dtype: DTypeLike) -> None:
     devices = mesh_devices()
     frozen_stack(case[1:], dtype, jax.sharding.Mesh(devices, ("devices",)), case[0])
 
 
-def _sharded_program(program: Program, dtype: Any) -> None:
+def _sharded_program(program: Program, dtype: DTypeLike) -> None:
     """Examples that stop at different steps, each on its own device."""
     devices = mesh_devices()
     mesh = jax.sharding.Mesh(devices, ("devices",), (jax.sharding.AxisType.Auto,))

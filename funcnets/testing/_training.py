@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from hypothesis import strategies as st
-from jaxtyping import PyTree
+from jaxtyping import Array, DTypeLike, PyTree
 
 from ..containers.bank import Bank
 from ..containers.roll import roll
@@ -31,15 +31,15 @@ OPTIMISERS = {
 _CLIP = 0.1
 
 
-def numbers(seed: int, dtype: Any, *shape: int) -> Any:
+def numbers(seed: int, dtype: DTypeLike, *shape: int) -> Array:
     return jnp.asarray(np.random.default_rng(seed).uniform(-1, 1, shape), dtype)
 
 
-def _dense(seed: int, dtype: Any) -> dict[str, Any]:
+def _dense(seed: int, dtype: DTypeLike) -> dict[str, Array]:
     return {"w": numbers(seed, dtype, 8, 8) / 2, "b": numbers(seed + 99, dtype, 8)}
 
 
-def _apply(x: Any, layer: Any) -> Any:
+def _apply(x: Any, layer: PyTree) -> Any:
     return jnp.tanh(x @ layer["w"] + layer["b"][None])
 
 
@@ -47,7 +47,7 @@ def _clipped(name: str) -> Any:
     return optax.chain(optax.clip_by_global_norm(_CLIP), OPTIMISERS[name]())
 
 
-def frozen_stack(case: Any, dtype: Any, mesh: Any = None, split: bool = False) -> None:
+def frozen_stack(case: Any, dtype: DTypeLike, mesh: Any = None, split: bool = False) -> None:
     """A partly frozen stack trains as its list does, with the frozen layers left out."""
     name, frozen = case
     layers = [_dense(i, dtype) for i in range(len(frozen) + 1)]
@@ -61,7 +61,7 @@ def frozen_stack(case: Any, dtype: Any, mesh: Any = None, split: bool = False) -
     assert_close(actual, expected, length=100 * len(layers), name="layers")
 
 
-def steps(case: Any, dtype: Any) -> None:
+def steps(case: Any, dtype: DTypeLike) -> None:
     """`step` and `fit` agree with Optax, in new arrays and in place, under either guard."""
     name, width, donate, passes = case
     layers = [
@@ -70,7 +70,7 @@ def steps(case: Any, dtype: Any) -> None:
     ]
     batches = [(numbers(i, dtype, 4, width),) for i in range(4)]
 
-    def loss(loop: Any, model: Any, x: Any) -> Any:
+    def loss(loop: Any, model: PyTree, x: Any) -> Any:
         for _ in range(passes):
             x = loop(_apply, x, model[0])
         return (_apply(x, model[1]) ** 2).sum()
@@ -137,7 +137,7 @@ class _Residual(NamedTuple):
         return x + jnp.tanh(x @ self.w + self.b[None]) / 4
 
 
-def masked_run(run: Run, dtype: Any) -> None:
+def masked_run(run: Run, dtype: DTypeLike) -> None:
     """Stacks and rolled lists train as lists do, and banks as dicts do."""
 
     def mask(tree: PyTree) -> PyTree:
@@ -145,7 +145,7 @@ def masked_run(run: Run, dtype: Any) -> None:
         decide = lambda path, x: MASKS[run.mask](x, path, next(counter), n, run.threshold)
         return jax.tree.map_with_path(decide, tree)
 
-    def loss(call: Any, model: Any, name: Any) -> Any:
+    def loss(call: Any, model: PyTree, name: Any) -> Any:
         x = call(model["layers"], numbers(0, dtype, 2, 8))
         return (_apply(x, model["heads"][name]) ** 2).sum()
 
@@ -161,7 +161,7 @@ def masked_run(run: Run, dtype: Any) -> None:
     trainer = Trainer(ours, optimiser, functools.partial(loss, lambda layers, x: layers(x)))
     actual = trainer.fit(list("abac"), progress=False).model
 
-    def plain_loss(model: Any, position: Any) -> Any:
+    def plain_loss(model: PyTree, position: object) -> Any:
         picked = jax.tree.map(lambda *xs: jnp.stack(xs)[position], *map(model["heads"].get, "abc"))
         call = lambda layers, x: unrolled.fold(lambda x, layer: layer(x), x, layers)
         return loss(call, {**model, "heads": [picked]}, 0)
@@ -184,7 +184,7 @@ def sparse_runs() -> st.SearchStrategy[SparseRun]:
     return st.builds(SparseRun, *tables, batches, st.sampled_from(["", "a"]))
 
 
-def sparse_run(run: SparseRun, dtype: Any) -> None:
+def sparse_run(run: SparseRun, dtype: DTypeLike) -> None:
     """Each entry is stepped only when it is used, at the rate that the schedule has reached."""
     parts = {part: _dense(i, dtype) for i, part in enumerate(["core", *_NAMES])}
     x, batches = numbers(0, dtype, 2, 8), [(list(names),) for names in run.batches]

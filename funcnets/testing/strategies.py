@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
-from jaxtyping import Array
+from jaxtyping import Array, DTypeLike
 
 from ..containers.bank import Bank
 from ..containers.stack import Stack
@@ -67,7 +67,7 @@ def arrays(
     if not all(isinstance(x, Sequence) for x in (dtypes, shapes, *shapes)):
         raise TypeError("Give lists of choices, as in `arrays([(2, 3)], [jnp.bfloat16])`.")
 
-    def draw(seed: int, shape: tuple[int, ...], dtype: Any) -> Array:
+    def draw(seed: int, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         random = np.random.default_rng(seed)
         if not jnp.issubdtype(dtype, jnp.inexact):
             return jnp.asarray(
@@ -81,7 +81,9 @@ def arrays(
     return st.builds(draw, st.integers(0, 99), st.sampled_from(shapes), st.sampled_from(dtypes))
 
 
-def pytrees(leaves: SearchStrategy[Any] | None = None, max_leaves: int = 4) -> SearchStrategy[Any]:
+def pytrees(
+    leaves: SearchStrategy[object] | None = None, max_leaves: int = 4
+) -> SearchStrategy[Any]:
     """Tuples, lists and dicts, with None among them.
 
     >>> from hypothesis import find
@@ -91,7 +93,7 @@ def pytrees(leaves: SearchStrategy[Any] | None = None, max_leaves: int = 4) -> S
     {(2,)}
     """
 
-    def nodes(children: SearchStrategy[Any]) -> SearchStrategy[Any]:
+    def nodes(children: SearchStrategy[object]) -> SearchStrategy[Any]:
         lists = st.lists(children | st.none(), min_size=1, max_size=2)
         return (
             st.tuples(children, children)

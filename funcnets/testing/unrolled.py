@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import PyTree
+from jaxtyping import PRNGKeyArray, PyTree
 
 from ..containers import unstack
 from ..loops.while_loop import Result
@@ -29,7 +29,12 @@ Body = Callable[..., Any]
 
 
 def scan(
-    f: Body, init: PyTree, xs: Sequence[Any], *, key: Any = None, reverse: bool = False
+    f: Body,
+    init: PyTree,
+    xs: Sequence[Any],
+    *,
+    key: PRNGKeyArray | None = None,
+    reverse: bool = False,
 ) -> tuple[PyTree, list[Any]]:
     """`xs` is a list with one `x` per step. Returns the carry and a list of outputs.
 
@@ -59,7 +64,7 @@ def repeat(
     n: int,
     *,
     grad_steps: int | None = None,
-    key: Any = None,
+    key: PRNGKeyArray | None = None,
     reverse: bool = False,
 ) -> PyTree:
     """What `fn.repeat` equals.
@@ -77,7 +82,7 @@ def repeat(
 
 
 def while_loop(
-    cond: Body, f: Body, init: PyTree, *, max_steps: int, key: Any = None
+    cond: Body, f: Body, init: PyTree, *, max_steps: int, key: PRNGKeyArray | None = None
 ) -> Result[Any]:
     """What `fn.while_loop(..., throw=False)` equals.
 
@@ -91,7 +96,9 @@ def while_loop(
     return Result(carry, steps, not cond(carry))  # pyright: ignore[reportArgumentType]
 
 
-def call(layer: Any, x: PyTree, key: Any = None, /, *args: Any, **kwargs: Any) -> Any:
+def call(
+    layer: PyTree, x: PyTree, key: PRNGKeyArray | None = None, /, *args: Any, **kwargs: Any
+) -> Any:
     """The rule for containers: the key goes only to a layer that takes one.
 
     >>> fn.testing.unrolled.call(abs, -2, jax.random.key(0))
@@ -121,7 +128,7 @@ def unstacked(tree: PyTree) -> PyTree:
 
 
 def train(
-    optimiser: Any, model: PyTree, loss: Body, batches: Iterable[Any], trained: PyTree = None
+    optimiser: Any, model: PyTree, loss: Body, batches: Iterable[object], trained: PyTree = None
 ) -> PyTree:
     """Plain Optax. `trained` is like the model, with False for what the optimiser must not see.
 
@@ -134,7 +141,7 @@ def train(
     optimiser = optax.with_extra_args_support(optimiser)
 
     @jax.jit
-    def step(parameters: PyTree, state: Any, batch: Any) -> Any:
+    def step(parameters: PyTree, state: PyTree, batch: Any) -> Any:
         value_fn = lambda parameters: loss(whole(parameters), *batch)
         value, grad = jax.value_and_grad(value_fn)(parameters)
         extra = {"value": value, "grad": grad, "value_fn": value_fn}
@@ -188,5 +195,5 @@ def train_parts(
     return parts
 
 
-def _keyword(key: Any, i: int) -> dict[str, Any]:
+def _keyword(key: PRNGKeyArray | None, i: int) -> dict[str, PRNGKeyArray]:
     return {} if key is None else {"key": jax.random.fold_in(key, i)}

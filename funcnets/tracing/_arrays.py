@@ -54,7 +54,7 @@ def size_in_bytes(types: Iterable[Aval]) -> int:
     return sum(math.prod(t.shape) * t.dtype.itemsize for t in types)
 
 
-def zeros(kind: Any) -> Array:
+def zeros(kind: Aval) -> Array:
     """Zeros of an abstract type, its sharding included."""
     if jnp.issubdtype(kind.dtype, jax.dtypes.prng_key):
         # JAX's own zeros would be one key, whatever the shape.
@@ -83,7 +83,7 @@ def whole_first_axis(array: Array) -> Array:
     return jax.sharding.reshard(array, sharding.update(spec=jax.P(None, *sharding.spec[1:])))
 
 
-def check_no_manual_axes(arrays: Sequence[Any], owner: str) -> None:
+def check_no_manual_axes(arrays: Sequence[object], owner: str) -> None:
     """With `check_vma`, JAX sums a weight's gradient over devices inside each step.
 
     Devices that take different numbers of steps would then wait for each other forever.

@@ -46,11 +46,11 @@ def is_transformed() -> bool:
 
 
 def compile_once(
-    function: Callable[..., Any],
+    function: Callable[..., object],
     programs: Sequence[Program],
     settings: Hashable,
-    args: Any,
-    **options: Any,
+    args: object,
+    **options: object,
 ) -> Callable[..., Any]:
     """`function` for calling on `args`, compiled unless an outer `jax.jit` will compile it.
 
@@ -74,8 +74,8 @@ class _Keyed:
 
 
 @functools.lru_cache(maxsize=MAX_COMPILED)
-def _jit(keyed: _Keyed) -> Callable[..., Any]:
-    def funcnets_program(*args: Any) -> Any:
+def _jit(keyed: _Keyed) -> Callable[..., object]:
+    def funcnets_program(*args: object) -> Any:
         return keyed.function(*args)
 
     return jax.jit(funcnets_program, **keyed.options)

@@ -54,7 +54,7 @@ def read_jaxpr(jaxpr: Jaxpr) -> Reading:
 def operation(eqn: JaxprEqn, rules: set[Hashable]) -> Hashable:
     """Equal for equations that do the same to their operands. Adds their custom derivatives."""
 
-    def parameter(value: Any) -> Hashable:
+    def parameter(value: object) -> Hashable:
         if isinstance(value, (Jaxpr, ClosedJaxpr)):
             inner: Any = getattr(value, "jaxpr", value)
             contents, inner_rules = read_jaxpr(inner)
@@ -85,7 +85,7 @@ def _strong(aval: Any) -> Any:
     return aval.update(weak_type=False) if getattr(aval, "weak_type", False) else aval
 
 
-def _is_hashable(value: Any) -> bool:
+def _is_hashable(value: object) -> bool:
     try:
         hash(value)
     except TypeError:

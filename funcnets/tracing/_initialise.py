@@ -36,14 +36,14 @@ class TreeTrace(NamedTuple):
         return self.program.identity(), fingerprint(self.consts), settings
 
 
-def _numbers_and_strings(nested: Any) -> Iterator[Any]:
+def _numbers_and_strings(nested: object) -> Iterator[object]:
     if isinstance(nested, tuple):
         yield from itertools.chain.from_iterable(map(_numbers_and_strings, nested))
     elif isinstance(nested, (int, str, bytes)):
         yield nested
 
 
-def trace_example(f: Callable[..., PyTree], arrays: Any) -> TreeTrace:
+def trace_example(f: Callable[..., PyTree], arrays: object) -> TreeTrace:
     """`f` on one example of each array."""
     program, consts, skeleton = trace(lambda *x: split(f(*x)), *jax.tree.map(sliced_type, arrays))
     return TreeTrace(program, consts, skeleton)

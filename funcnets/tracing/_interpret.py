@@ -23,9 +23,9 @@ def bind(eqn: JaxprEqn, *args: Any) -> list[Any]:
 
 def interpret(
     jaxpr: AnyJaxpr,
-    args: Sequence[Any],
+    args: Sequence[object],
     run: Callable[..., Any],
-    constant: Callable[..., Any] = lambda x, _: x,
+    constant: Callable[..., object] = lambda x, _: x,
 ) -> list[Any]:
     """Evaluates a jaxpr with `run(eqn, *operands)`, and `constant(value, type)` for constants."""
     consts, jaxpr = getattr(jaxpr, "consts", ()), cast(Jaxpr, getattr(jaxpr, "jaxpr", jaxpr))
@@ -46,6 +46,6 @@ def scan_sizes(scan: JaxprEqn) -> tuple[int, int]:
     return unsliced(scan.invars, body.invars) - n_carry, n_carry
 
 
-def as_array(x: Any) -> Array:
+def as_array(x: object) -> Array:
     """A jaxpr hands back its literals as Python numbers, and NumPy inputs as they came."""
     return x if isinstance(x, jax.Array) else jnp.asarray(x)

@@ -53,7 +53,7 @@ class MappedAxis:
             x, kind.shape, out_sharding=kind.sharding if self.mesh_axis else None
         )
 
-    def batched(self, kind: Any) -> Any:
+    def batched(self, kind: Aval) -> Any:
         if self.mesh_axis:
             kind = kind.update(sharding=kind.sharding.update(mesh=jax.sharding.get_abstract_mesh()))
         return unmapped_aval(self.size, 0, kind, self.mesh_axis)
@@ -83,7 +83,7 @@ class Op:
     # is differentiated and then mapped cannot be transposed.
     smooth: Callable[..., Arrays] | None = None
 
-    def __call__(self, *args: Any) -> Arrays:
+    def __call__(self, *args: object) -> Arrays:
         return op_p.bind(*args, source=self.source, settings=self.settings, op=self)
 
     def __repr__(self) -> str:
@@ -138,10 +138,10 @@ def batch_max(x: Array) -> Array:
     return Op(lambda x: [x], [jax.typeof(x)], None, "batch_max", batch=rule)(x)[0]
 
 
-def refuse_derivative(x: Any, why: str) -> Any:
+def refuse_derivative(x: object, why: str) -> Any:
     """`x`, which raises if it is differentiated."""
 
-    def refuse(*_: Any) -> Any:
+    def refuse(*_: object) -> Any:
         raise NotImplementedError(why)
 
     if not eqx.is_inexact_array(x):
@@ -153,15 +153,15 @@ op_p = Primitive("funcnets")
 op_p.multiple_results = True
 
 
-def _run(*args: Array, op: Op, **_: Any) -> Arrays:
+def _run(*args: Array, op: Op, **_: object) -> Arrays:
     return op.run(*args)
 
 
-def _types(*_: Any, op: Op, **__: Any) -> tuple[Any, Any]:
+def _types(*_: object, op: Op, **__: object) -> tuple[object, object]:
     return list(op.out_types), no_effects if op.source is None else op.source.effects
 
 
-def _jvp(primals: Any, tangents: Any, *, op: Op, **_: Any) -> tuple[Arrays, list[Any]]:
+def _jvp(primals: Any, tangents: Any, *, op: Op, **_: object) -> tuple[Arrays, list[object]]:
     tangents = [None if _is_zero(t) else t for t in tangents]
     rule = jvp_of(op.smooth) if op.smooth else op.jvp
     if all(t is None for t in tangents) or rule is None:
@@ -179,7 +179,7 @@ def _transpose(cotangents: Any, *args: Any, op: Op, **_: Any) -> Sparse:
     return op.transpose(known, [None if _is_zero(c) else c for c in cotangents])
 
 
-def _batch(data: Any, args: Any, dims: Any, *, op: Op, **_: Any) -> tuple[Arrays, Any]:
+def _batch(data: Any, args: Any, dims: Any, *, op: Op, **_: object) -> tuple[Arrays, Any]:
     axis = MappedAxis(data.name, data.size, data.explicit_mesh_axis)
     axes = tuple(None if dim is None else 0 for dim in dims)
     if 0 not in axes and not axis.is_named_in(op.source):

@@ -30,7 +30,7 @@ class Program:
     def __init__(self, jaxpr: Jaxpr):
         self.jaxpr = jaxpr
 
-    def __call__(self, *arrays: Any) -> list[Array]:
+    def __call__(self, *arrays: object) -> list[Array]:
         return [as_array(x) for x in eval_jaxpr(self.jaxpr, [], *arrays)]
 
     @property
@@ -134,7 +134,7 @@ def trace(f: Callable[..., tuple[Sequence[object], Extra]], *args: PyTree) -> Tr
     """Traces `f(*args) -> (arrays, extra)`, on arrays or on their types."""
     extras = []
 
-    def body(*args: Any) -> Any:  # a fresh function, so JAX has no stale trace of it
+    def body(*args: object) -> Any:  # a fresh function, so JAX has no stale trace of it
         arrays, extra = f(*args)
         extras.append(extra)
         return arrays

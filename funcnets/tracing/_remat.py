@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
+from jaxtyping import PyTree
 
 from ._program import Program
 
@@ -51,14 +52,14 @@ def _is_curved(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in _CURVED or (eqn.primitive.name in ("mul", "div") and arrays == 2)
 
 
-def _is_costly(primitive: Any, *_: Any, **__: Any) -> bool:
+def _is_costly(primitive: Any, *_: object, **__: object) -> bool:
     return primitive.name not in _CHEAP
 
 
-def _real_only(policy: Callable[..., Any]) -> Callable[..., Any]:
+def _real_only(policy: Callable[..., object]) -> Callable[..., Any]:
     """JAX rounds what a policy saves with an operation that fails on complex numbers."""
 
-    def saves(primitive: Any, *types: Any, **parameters: Any) -> Any:
+    def saves(primitive: object, *types: object, **parameters: PyTree) -> Any:
         return not _has_complex(types) and policy(primitive, *types, **parameters)
 
     return saves

@@ -34,7 +34,7 @@ _MOST_OBJECTS, _MOST_NUMBERS = 10_000, 1_000  # nearest first. A function may na
 class Surroundings:
     """What a function can reach by its closure, its defaults and the globals that it names."""
 
-    def __init__(self, f: Any):
+    def __init__(self, f: object):
         self._f, self._objects = f, _reached(f)
         self._contents = _contents(self._objects)
 
@@ -56,7 +56,7 @@ class Surroundings:
         return not same or _contents(now) != self._contents
 
 
-def uses_name(f: Any, name: str) -> bool:
+def uses_name(f: object, name: str) -> bool:
     """Whether any code of the user's that `f` can reach has this name in it."""
     return any(name in code.co_names for x in _reached(f) for code in _codes(x))
 
@@ -69,7 +69,7 @@ def _contents(objects: list[Any]) -> bytes:
     return pickle.dumps([*map(pickle.dumps, own), random.getstate(), np.random.get_state(False)])
 
 
-def _reached(f: Any) -> list[Any]:
+def _reached(f: object) -> list[object]:
     found, seen, todo = [], set(), collections.deque([f])
     while todo and len(found) < _MOST_OBJECTS:
         found.append(x := todo.popleft())
@@ -79,7 +79,7 @@ def _reached(f: Any) -> list[Any]:
     return found
 
 
-def _parts(x: Any) -> Iterable[Any]:
+def _parts(x: object) -> Iterable[object]:
     if isinstance(x, _OPAQUE):
         return ()
     if isinstance(x, types.FunctionType):
@@ -95,7 +95,7 @@ def _parts(x: Any) -> Iterable[Any]:
     return gc.get_referents(x)
 
 
-def _read_by(f: types.FunctionType) -> Iterator[Any]:
+def _read_by(f: types.FunctionType) -> Iterator[object]:
     codes = _codes(f)
     steps = (step for code in codes for step in dis.get_instructions(code))
     names = (step.argval for step in steps if step.opname.endswith("_GLOBAL"))
@@ -108,7 +108,7 @@ def _read_by(f: types.FunctionType) -> Iterator[Any]:
     yield from (f.__defaults__, f.__kwdefaults__, vars(f))
 
 
-def _codes(f: Any) -> list[types.CodeType]:
+def _codes(f: object) -> list[types.CodeType]:
     """Of a function of the user's, and of those inside it."""
     if not isinstance(f, types.FunctionType) or in_library(f.__globals__.get("__name__")):
         return []

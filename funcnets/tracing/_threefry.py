@@ -23,7 +23,7 @@ _PARITY = np.uint32(0x1BD11BDA)
 _IMPLEMENTATION = "threefry2x32"
 
 
-def run_with_fused_bits(jaxpr: Jaxpr, *arrays: Any) -> list[Array]:
+def run_with_fused_bits(jaxpr: Jaxpr, *arrays: object) -> list[Array]:
     """Evaluates a jaxpr that has no constants, with its splits and draws fused."""
     # Inlining a jit would lose its shardings, which matter once there are several devices.
     if not (

@@ -26,7 +26,7 @@ class Core(Saved):
     def _steps(self) -> int:
         return int(self._arrays.peek()[0])
 
-    def __copy__(self, *_: Any) -> Self:
+    def __copy__(self, *_: object) -> Self:
         copy = self._shared()
         copy._history = self._history
         return copy

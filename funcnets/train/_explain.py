@@ -15,7 +15,7 @@ _earlier: collections.deque[tuple[str, PyTree]] = collections.deque(maxlen=64)
 _compiled: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def explain_compilation(call: Any, mode: str, now: dict[str, PyTree]) -> None:
+def explain_compilation(call: object, mode: str, now: dict[str, PyTree]) -> None:
     if call not in _compiled:
         _compiled.add(call)
         what = {"step": "step", "fit": "fit", "retry": "fit"}.get(mode, "evaluate")

@@ -60,7 +60,7 @@ def mesh_of(tree: PyTree) -> Mesh | None:
     return next((m for m in meshes if isinstance(m, Mesh) and m == automatic(m)), None)
 
 
-def sharding_on(mesh: Mesh, x: Any, otherwise: Any = None) -> NamedSharding:
+def sharding_on(mesh: Mesh, x: object, otherwise: Any = None) -> NamedSharding:
     """How `x` is split, if it is on these devices. Without `otherwise`, the rest is copied."""
     own = named_sharding(x)
     if own and isinstance(own.mesh, Mesh) and automatic(own.mesh) == mesh:

@@ -65,7 +65,7 @@ class Setup:
         """A short name for the types of the state's arrays, which is quick to look up."""
         return self._types.setdefault(tuple(types), len(self._types))
 
-    def read(self, arguments: tuple[Any, ...]) -> Batch:
+    def read(self, arguments: tuple[object, ...]) -> Batch:
         batch = self.batches.read(arguments)
         if self.mesh is None:
             return batch
@@ -163,6 +163,6 @@ def _context() -> _Context:
     return _Context() if is_transformed() else _WITHOUT_JIT
 
 
-def _call_within(mesh: Mesh, call: Callable[..., Any], *args: Any) -> Any:
+def _call_within(mesh: Mesh, call: Callable[..., object], *args: object) -> Any:
     with within(mesh):
         return call(*args)

@@ -41,14 +41,14 @@ class Signals:
                     signal.signal(number, self._hear)
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         for number, handler in self._before.items():
             if signal.getsignal(number) == self._hear:
                 signal.signal(number, handler)
         self._held = {n: frame for n, frame in self._held.items() if n not in self._raised}
         self.deliver()
 
-    def during(self, f: Callable[..., Result], *args: Any) -> Result:
+    def during(self, f: Callable[..., Result], *args: object) -> Result:
         """`f(*args)`, which a signal may interrupt."""
         self._is_open = True
         try:
@@ -74,7 +74,7 @@ class Signals:
     def stop(self) -> NoReturn:
         raise KeyboardInterrupt if self._passed_on else SystemExit(128 + signal.SIGTERM)
 
-    def _hear(self, number: int, frame: Any) -> None:
+    def _hear(self, number: int, frame: object) -> None:
         if self.shared and not self._passed_on and signal.SIGTERM not in self._before:
             self._passed_on = True
             return signal.raise_signal(signal.SIGTERM)
@@ -83,5 +83,5 @@ class Signals:
             self.deliver()
 
 
-def _terminate(number: int, _: Any) -> NoReturn:
+def _terminate(number: int, _: object) -> NoReturn:
     raise SystemExit(128 + number)  # the status that a shell gives for it

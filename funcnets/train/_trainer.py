@@ -7,14 +7,14 @@ import jax
 import numpy as np
 import optax
 from jax.sharding import Mesh
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from ..checkpoint import carry_over, injected
 from ..containers.bank import banks_in
 from ..engine import check_key
 from ..optim import PerLayerOptimiser, State, Trainable, check_padding, shaped_like, start_optimiser
 from ..tracing import initialise
-from ..tree import arrays_of, outline, put, within
+from ..tree import Fixed, arrays_of, outline, put, within
 from ._buffers import Buffers
 from ._core import Core
 from ._evaluate import evaluate
@@ -54,7 +54,7 @@ class Trainer(Core, Generic[Model]):
         self,
         model: Model,
         optimiser: optax.GradientTransformation,
-        loss: Callable[..., Any],
+        loss: Callable[..., object],
         *,
         key: PRNGKeyArray | None = None,
         sparse: bool = False,
@@ -116,10 +116,10 @@ class Trainer(Core, Generic[Model]):
 
     def fit(
         self,
-        batches: Iterable[Any] | Callable[[int], Any],
+        batches: Iterable[object] | Callable[[int], object],
         steps: int | None = None,
         *,
-        callback: Callable[["Trainer[Model]", dict[str, Any]], Any] | None = None,
+        callback: Callable[["Trainer[Model]", dict[str, object]], object] | None = None,
         callback_every: int = 1,
         checkpoint: str | os.PathLike[str] | None = None,
         checkpoint_every: int = 1000,
@@ -143,7 +143,7 @@ class Trainer(Core, Generic[Model]):
         options = FitOptions(callback, callback_every, checkpoint, checkpoint_every, progress)
         return fit(self, batches, steps, options)
 
-    def evaluate(self, batches: Iterable[Any], *, inference: bool = True) -> dict[str, float]:
+    def evaluate(self, batches: Iterable[object], *, inference: bool = True) -> dict[str, float]:
         """The mean of the loss and of each scalar metric, with the model in inference mode.
 
         A batch weighs what `fn.Loss(weight=)` says, or else as much as it has examples.
@@ -154,7 +154,7 @@ class Trainer(Core, Generic[Model]):
         """
         return evaluate(self, batches, "inference" if inference else "training")
 
-    def with_model(self, model: Any) -> "Trainer[Any]":
+    def with_model(self, model: PyTree) -> "Trainer[Any]":
         """The same run, for a changed model: with entries added or removed, or other parts frozen.
 
         An array keeps its optimiser state if it keeps its name and shape. The others start afresh.
@@ -192,7 +192,7 @@ class Trainer(Core, Generic[Model]):
         return object.__new__(cls)._become(setup, Buffers(list(arrays)))
 
 
-def _start(method: Method, model: Any, key: Any, mesh: Mesh | None) -> State:
+def _start(method: Method, model: PyTree, key: Any, mesh: Mesh | None) -> State:
     def own(x: Any) -> Any:
         if isinstance(x, (np.ndarray, np.generic)) and x.dtype.kind not in "OTU":
             x = jax.device_put(np.array(x))  # a copy, since NumPy arrays can be changed in place
@@ -209,7 +209,7 @@ def _start(method: Method, model: Any, key: Any, mesh: Mesh | None) -> State:
         check_padding(method.optimiser, parameters)
         sparse = method.sparse and bool(banks_in(model))
 
-        def make() -> Any:
+        def make() -> tuple[optax.OptState, dict[str, PyTree], Fixed]:
             state = start_optimiser(method.optimiser, parts, sparse)
             return split_like(state, parameters, mesh) if mesh else state
 

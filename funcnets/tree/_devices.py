@@ -12,7 +12,7 @@ from jaxtyping import Array
 from ._index import is_traced
 
 
-def named_sharding(x: Any) -> NamedSharding | None:
+def named_sharding(x: object) -> NamedSharding | None:
     sharding = None if is_traced(x) else getattr(x, "sharding", None)
     return sharding if isinstance(sharding, NamedSharding) else None
 
@@ -32,7 +32,7 @@ def copy_array(x: Array) -> Array:
     return jax.device_put(x, may_alias=False) if x.is_fully_addressable else x.copy()
 
 
-def on_host(x: Any) -> np.ndarray:
+def on_host(x: object) -> np.ndarray:
     """All of an array, also one that is spread over processes. Each of them must call this."""
     if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
         x = jax.device_put(x, x.sharding.update(spec=jax.P()))  # pyright: ignore

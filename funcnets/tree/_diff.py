@@ -24,7 +24,7 @@ class ArrayType:
     dtype: Any
 
     @classmethod
-    def of(cls, array: Any) -> "ArrayType":
+    def of(cls, array: object) -> "ArrayType":
         kind = jax.typeof(array)  # a NumPy float64 counts as what JAX makes of it
         return cls(kind.shape, kind.dtype)
 
@@ -64,7 +64,7 @@ def first_difference(left: PyTree, right: PyTree, path: KeyPath = ()) -> Differe
     return None
 
 
-def _children(node: Any) -> tuple[dict[Any, Any] | None, Any]:
+def _children(node: object) -> tuple[dict[object, object] | None, object]:
     """A node's direct children by key and its own structure. A leaf has no children: None."""
     pairs, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
     if treedef.node_data() is None:
@@ -72,11 +72,11 @@ def _children(node: Any) -> tuple[dict[Any, Any] | None, Any]:
     return {path[0]: child for path, child in pairs}, treedef.node_data()
 
 
-def _differ(path: KeyPath, left: Any, right: Any) -> Difference:
+def _differ(path: KeyPath, left: object, right: object) -> Difference:
     return Difference(path, _describe(left), _describe(right))
 
 
-def _describe(node: Any) -> str:
+def _describe(node: PyTree) -> str:
     if isinstance(node, dict):
         return f"a dict with keys {_repr(list(node))}"
     if type(node) in (tuple, list):
@@ -86,5 +86,5 @@ def _describe(node: Any) -> str:
     return f"a {type(node).__name__}"
 
 
-def _repr(value: Any) -> str:
+def _repr(value: object) -> str:
     return _brief.repr(value)

@@ -16,7 +16,7 @@ _LIBRARIES = {"equinox", "flax", "funcnets", "jax", "jaxlib", "jaxtyping", "nump
 _LIBRARIES |= sys.stdlib_module_names
 
 
-def in_library(module: Any) -> bool:
+def in_library(module: object) -> bool:
     """Whether a module's name is of Python's or of the JAX stack's, and so not of the user's."""
     return str(module).partition(".")[0] in _LIBRARIES
 
@@ -24,7 +24,7 @@ def in_library(module: Any) -> bool:
 class _Identity:
     """Compares by `is`, and keeps the object alive so that its id is not reused."""
 
-    def __init__(self, value: Any):
+    def __init__(self, value: object):
         self.value = value
 
     def __hash__(self) -> int:
@@ -79,7 +79,7 @@ def _structure(treedef: Any, parents: tuple[int, ...]) -> Hashable:
     return node[0], fingerprint(node[1], parents), *children
 
 
-def _parts(value: Any) -> Any:
+def _parts(value: object) -> Any:
     """What a compound value consists of, or None if it must be compared whole."""
     if isinstance(value, (tuple, list)):
         return value

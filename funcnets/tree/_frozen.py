@@ -94,7 +94,7 @@ for _name in ("neg", "abs", "eq", "ne", "lt", "le", "gt", "ge", "getitem", "len"
     _forward(f"__{_name}__")
 
 
-def is_frozen(x: Any) -> bool:
+def is_frozen(x: object) -> bool:
     return isinstance(x, Frozen)
 
 
@@ -102,10 +102,10 @@ def has_frozen(tree: PyTree) -> bool:
     return any(map(is_frozen, jax.tree.leaves(tree, is_frozen)))
 
 
-def map_marks(f: Callable[[Any, tuple[int, ...]], Any], tree: PyTree) -> PyTree:
+def map_marks(f: Callable[[object, tuple[int, ...]], object], tree: PyTree) -> PyTree:
     """`f(leaf, lengths of the stacks around it)` in order. A leaf is or becomes Frozen, or not."""
 
-    def visit(lengths: tuple[int, ...], node: Any) -> Any:
+    def visit(lengths: tuple[int, ...], node: object) -> Any:
         if not isinstance(node, eqx.Module):
             return f(node, lengths)
         container = isinstance(node, Container)
@@ -168,7 +168,7 @@ def with_marks(tree: PyTree, marks: Iterable[np.ndarray]) -> PyTree:
     return map_marks(mark, tree)
 
 
-def pick_marks(stack: PyTree, index: Any) -> PyTree:
+def pick_marks(stack: PyTree, index: object) -> PyTree:
     """A stack with the marks that its layers at a known index are to have."""
 
     def pick(x: Any, lengths: tuple[int, ...]) -> Any:
@@ -180,7 +180,7 @@ def pick_marks(stack: PyTree, index: Any) -> PyTree:
     return map_marks(pick, stack) if has_frozen(stack) else stack
 
 
-def plain_type(module: Any) -> type:
+def plain_type(module: object) -> type:
     """A module's own class, whether or not it holds frozen arrays."""
     return vars(type(module)).get("_plain_type", type(module))
 
@@ -195,7 +195,7 @@ def _read(x: Any) -> Any:
     return x.value if is_frozen(x) else x
 
 
-def _is_part(x: Any) -> bool:
+def _is_part(x: object) -> bool:
     return isinstance(x, (eqx.Module, Frozen))
 
 
@@ -210,7 +210,7 @@ def _unwrapping(cls: Any, marks: tuple[tuple[Any, Flags | None], ...]) -> type:
             return jax.tree.map(_read, value, is_leaf=_is_part)
         return value
 
-    def __check_init__(self: Any) -> None:
+    def __check_init__(self: object) -> None:
         # `dataclasses.replace` builds a module of this class from fields that it read unwrapped.
         def mark(path: Any, x: Any) -> Any:
             return Frozen(x, dict(marks)[path]) if eqx.is_array(x) and path in dict(marks) else x
@@ -218,7 +218,7 @@ def _unwrapping(cls: Any, marks: tuple[tuple[Any, Flags | None], ...]) -> type:
         is_leaf = lambda x: x is not self and _is_part(x)
         vars(self).update(vars(jax.tree.map_with_path(mark, self, is_leaf=is_leaf)))
 
-    def __reduce_ex__(self: Any, _: int) -> Any:
+    def __reduce_ex__(self: object, _: int) -> Any:
         return _blank, (cls, marks), vars(self)
 
     methods = {f.__name__: f for f in (__getattribute__, __check_init__, __reduce_ex__)}
@@ -227,6 +227,6 @@ def _unwrapping(cls: Any, marks: tuple[tuple[Any, Flags | None], ...]) -> type:
     return standing_for(cls, subclass)
 
 
-def _blank(cls: type, marks: Any) -> Any:
+def _blank(cls: type, marks: object) -> object:
     """For `pickle`, which cannot find the subclass by its name."""
     return object.__new__(_unwrapping(cls, marks))

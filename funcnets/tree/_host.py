@@ -24,7 +24,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 
 
-def is_tensor(x: Any) -> bool:
+def is_tensor(x: object) -> bool:
     """Whether it is an array of any library."""
     return not isinstance(x, type) and (
         hasattr(x, "__array__") or hasattr(x, "__array_interface__")

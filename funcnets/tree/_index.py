@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Int
 TAKE = "_gather"  # how a lookup shows in a trace
 
 
-def is_traced(*values: Any) -> bool:
+def is_traced(*values: object) -> bool:
     return any(isinstance(x, Tracer) for x in values)
 
 
@@ -60,7 +60,7 @@ def refuse_outside(index: Any, size: int, what: str) -> Int[Array, "..."]:
     return eqx.error_if(index, outside, f"A traced index is out of range for {what}.")
 
 
-def watch_outside(index: Any, size: int, what: str) -> None:
+def watch_outside(index: ArrayLike, size: int, what: str) -> None:
     """Raises at run time for an index that no array depends on."""
 
     def check(index: Array) -> None:

@@ -99,17 +99,17 @@ def hide_flags(layers: PyTree) -> PyTree:
     return jax.tree.map_with_path(wrap, layers)
 
 
-def reveal(layers: PyTree, per_layer: Callable[[PerLayer], Any]) -> PyTree:
+def reveal(layers: PyTree, per_layer: Callable[[PerLayer], object]) -> PyTree:
     """Undoes `hide`, and replaces each `PerLayer` by what `per_layer` makes of it."""
     show = lambda x: per_layer(x) if isinstance(x, PerLayer) else x.value if is_fixed(x) else x
     return jax.tree.map(show, layers, is_leaf=is_slot)
 
 
-def is_fixed(x: Any) -> bool:
+def is_fixed(x: object) -> bool:
     return isinstance(x, Fixed)
 
 
-def is_slot(x: Any) -> bool:
+def is_slot(x: object) -> bool:
     """The nodes that a stack treats whole."""
     return _is_slot_type(type(x))
 
@@ -213,7 +213,7 @@ def _merge_slot(*slots: Any) -> Any:
     return store_floats(values) if type(values[0]) is float else Fixed(values[0])
 
 
-def _on_cpu(arrays: Sequence[Any]) -> bool:
+def _on_cpu(arrays: Sequence[object]) -> bool:
     return jax.default_backend() == "cpu" and all(map(suits_numpy, arrays))
 
 
@@ -224,7 +224,7 @@ def _stack_on_host(arrays: Sequence[Any]) -> Array:
     return jax.device_put(stacked)
 
 
-def stack_arrays(arrays: Sequence[Any], join: Callable[..., Array] = jnp.stack) -> Array:
+def stack_arrays(arrays: Sequence[object], join: Callable[..., Array] = jnp.stack) -> Array:
     """`jnp.stack` in groups, since compiling one operation takes time quadratic in its operands."""
     groups = [join(arrays[i : i + 32]) for i in range(0, len(arrays), 32)]
     return groups[0] if len(groups) == 1 else stack_arrays(groups, jnp.concatenate)

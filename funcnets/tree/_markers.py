@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from ._fingerprint import fingerprint
 
@@ -119,7 +119,7 @@ def is_data(x: Any) -> bool:
     return isinstance(x, Constant) or is_running_state(x)
 
 
-def has_statistics(tree: Any) -> bool:
+def has_statistics(tree: PyTree) -> bool:
     return any(map(is_statistics, jax.tree.leaves(tree, is_statistics)))
 
 

@@ -18,14 +18,14 @@ def by_path(tree: PyTree) -> dict[KeyPath, Any]:
     return dict(jax.tree.leaves_with_path(tree))
 
 
-def holding(container: eqx.Module, child: Any) -> Any:
+def holding(container: eqx.Module, child: object) -> Any:
     """A container with another value in its one field that is not static."""
     return jax.tree.structure(container, lambda x: x is not container).unflatten([child])
 
 
-def one_level(node: Any) -> tuple[list[Any], Any]:
+def one_level(node: object) -> tuple[list[Any], Any]:
     return jax.tree.flatten(node, lambda x: x is not node)
 
 
-def children_of(node: Any) -> list[Any]:
+def children_of(node: object) -> list[Any]:
     return one_level(node)[0]

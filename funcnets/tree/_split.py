@@ -15,7 +15,7 @@ class Skeleton(NamedTuple):
     treedef: Any
     leaves: tuple[Any, ...]
 
-    def fill(self, arrays: Iterable[Any]) -> PyTree:
+    def fill(self, arrays: Iterable[object]) -> PyTree:
         arrays = iter(arrays)
         return self.treedef.unflatten([next(arrays) if x is None else x for x in self.leaves])
 

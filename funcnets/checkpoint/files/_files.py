@@ -30,7 +30,7 @@ class Checkpoint(NamedTuple):
     contents: Callable[[list[Stored]], Contents]  # given the leaves that are wanted
 
 
-def local_path(path: Any, call: str) -> pathlib.Path:
+def local_path(path: object, call: str) -> pathlib.Path:
     """Links stay as they are: in Hugging Face's cache, only their names tell what a file is."""
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"`{call}` takes a path, but got a {type(path).__name__}.")
@@ -52,7 +52,7 @@ def course_in(header: Mapping[str, str]) -> Course | None:
     return Course(**json.loads(header.get("course", "{}"))) if is_trainer else None
 
 
-def check_version(path: Any, version: Any) -> int:
+def check_version(path: object, version: Any) -> int:
     if str(version) not in map(str, range(1, VERSION + 1)):
         raise ValueError(
             f"{path} has checkpoint format {version!r:.40}, but this funcnets reads formats up to "
@@ -79,7 +79,7 @@ def of_another_kind(path: pathlib.Path, expected: str) -> ValueError:
 
 
 @contextlib.contextmanager
-def damaged(path: Any) -> Iterator[None]:
+def damaged(path: object) -> Iterator[None]:
     """Around the reading of a file that is known to be of the right kind."""
     try:
         yield

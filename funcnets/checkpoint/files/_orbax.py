@@ -108,14 +108,14 @@ def _described(leaf: dict[str, Any]) -> Stored:
     return Stored(leaf["names"], leaf["depth"], Tensor(array, leaf["kind"]))
 
 
-def _how(array: jax.ShapeDtypeStruct, target: Any) -> Any:
+def _how(array: jax.ShapeDtypeStruct, target: Any) -> object:
     ocp, sharding = import_orbax(), getattr(target, "sharding", None)
     if isinstance(sharding, jax.NamedSharding) and target.shape == array.shape:
         return ocp.ArrayRestoreArgs(sharding=sharding)
     return ocp.RestoreArgs(restore_type=np.ndarray)
 
 
-def _restore(folder: pathlib.Path, hows: dict[str, Any]) -> dict[str, Any]:
+def _restore(folder: pathlib.Path, hows: dict[str, object]) -> dict[str, object]:
     ocp = import_orbax()
     args = ocp.args.PyTreeRestore(dict.fromkeys(hows, 0), hows, partial_restore=True)
     return ocp.PyTreeCheckpointer().restore(folder, args=args)

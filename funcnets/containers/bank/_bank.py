@@ -48,7 +48,7 @@ class Bank(eqx.Module, Generic[Entry]):
     def __init__(
         self,
         make: Callable[..., Entry],
-        names: Iterable[str] | Mapping[str, Any],
+        names: Iterable[str] | Mapping[str, object],
         *,
         key: PRNGKeyArray,
     ):
@@ -219,7 +219,7 @@ class Bank(eqx.Module, Generic[Entry]):
     def _stored(self) -> Groups:
         return Groups(self._groups, self._directory)
 
-    def _masked(self, entry: Entry, group: int, row: Any) -> Entry:
+    def _masked(self, entry: Entry, group: int, row: object) -> Entry:
         sizes = self._directory.sizes[group]
         return mask_padding(entry, sizes, row) if sizes else entry
 
@@ -292,7 +292,7 @@ def _bank(groups: Groups) -> Bank[PyTree]:
     return assembled(Bank, _groups=groups.stacks, _directory=groups.directory)
 
 
-def _build(make: Callable[..., Any], names: Any, key: Any) -> Groups:
+def _build(make: Callable[..., object], names: object, key: PRNGKeyArray) -> Groups:
     """Makes the entries that have equal specs in one call."""
     specs = {name: (spec,) for name, spec in names.items()} if isinstance(names, Mapping) else {}
     names, make = check_names(names), key_first(make)

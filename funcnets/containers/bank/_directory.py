@@ -213,7 +213,7 @@ def make_id(names: str | Sequence[str], directories: Sequence[Directory]) -> Id:
     return Id(codes[..., 0], codes[..., 1], shared)
 
 
-def unknown_name(name: Any, names: Sequence[str]) -> KeyError:
+def unknown_name(name: object, names: Sequence[str]) -> KeyError:
     nearest = difflib.get_close_matches(str(name), names, n=1, cutoff=0)
     hint = f"Did you mean {nearest[0]!r}?" if nearest else "The bank is empty."
     return KeyError(f"No entry is named {name!r}. {hint}")

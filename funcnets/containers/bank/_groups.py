@@ -86,7 +86,7 @@ class Groups(NamedTuple):
         return self.of(self.directory.names, parts, {})
 
 
-def members_of(entries: Mapping[str, Any]) -> list[Members]:
+def members_of(entries: Mapping[str, object]) -> list[Members]:
     by_kind: dict[Hashable, list[str]] = {}
     for name in sorted(check_names(entries)):
         by_kind.setdefault(layer_kind(entries[name]), []).append(name)

@@ -42,7 +42,7 @@ from ._periods import find_periods
 Visit = Callable[[PyTree, Any, Any, PRNGKeyArray | None], tuple[PyTree, Any]]
 
 
-def roll(layers: Iterable[Any], *, remat: Remat = False, unroll: int = 1) -> "Rolled":
+def roll(layers: Iterable[object], *, remat: Remat = False, unroll: int = 1) -> "Rolled":
     """Turns any list of layers and functions into one callable that equals:
 
         for i, layer in enumerate(layers):
@@ -83,17 +83,19 @@ class Rolled(Container):
     unroll: int = eqx.field(static=True)
 
     def __call__(
-        self, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
+        self, x: PyTree, *args: object, key: PRNGKeyArray | None = None, **kwargs: object
     ) -> Any:
         key, args = lift_key(self, key, args)
 
-        def visit(x: PyTree, layer: Any, _: Any, key: Any) -> tuple[PyTree, None]:
+        def visit(
+            x: PyTree, layer: PyTree, _: Any, key: PRNGKeyArray | None
+        ) -> tuple[PyTree, None]:
             return apply_layer(layer, key, x, *args, **kwargs), None
 
         return self._walk(visit, x, None, key)[0]
 
     def activations(
-        self, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
+        self, x: PyTree, *args: object, key: PRNGKeyArray | None = None, **kwargs: object
     ) -> list[Any]:
         """Calls the layers, and returns a list of every layer's output.
 
@@ -102,7 +104,9 @@ class Rolled(Container):
         """
         key, args = lift_key(self, key, args)
 
-        def visit(x: PyTree, layer: Any, _: Any, key: Any) -> tuple[PyTree, PyTree]:
+        def visit(
+            x: PyTree, layer: PyTree, _: Any, key: PRNGKeyArray | None
+        ) -> tuple[PyTree, PyTree]:
             x, _ = step_layer(layer, key, x, *args, **kwargs)
             return x, x
 
@@ -128,7 +132,12 @@ class Rolled(Container):
         return self._walk(visit, x, None, key)
 
     def thread(
-        self, x: PyTree, state: Any, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
+        self,
+        x: PyTree,
+        state: PyTree,
+        *args: object,
+        key: PRNGKeyArray | None = None,
+        **kwargs: object,
     ) -> tuple[Any, Any]:
         """As `Stack.thread`: layer `i` takes `state[i]` and returns `(x, state[i])`.
 
@@ -142,7 +151,9 @@ class Rolled(Container):
         """
         key, args = lift_key(self, key, args, first=2)
 
-        def visit(x: PyTree, layer: Any, part: Any, key: Any) -> tuple[PyTree, Any]:
+        def visit(
+            x: PyTree, layer: PyTree, part: PyTree, key: PRNGKeyArray | None
+        ) -> tuple[PyTree, Any]:
             return thread_layer(layer, key, x, part, *args, **kwargs)
 
         if not isinstance(state, (list, tuple, Rolled)) or len(state) != len(self):
@@ -196,7 +207,7 @@ class Rolled(Container):
         """
         return Editor(self._set)
 
-    def _set(self, index: int | slice, layer: Any) -> "Rolled":
+    def _set(self, index: int | slice, layer: PyTree) -> "Rolled":
         layers = list(self)
         layers[index if isinstance(index, slice) else self._position(index)] = layer
         return roll(layers, remat=self.remat, unroll=self.unroll)
@@ -227,12 +238,17 @@ class Rolled(Container):
         return sum(part[0]._distinct() if p > 1 else 1 for _, part, p, _ in placed_parts(self))
 
     def _walk(
-        self, visit: Visit, x: PyTree, state: "Rolled | None", key: Any, offset: Any = 0
+        self,
+        visit: Visit,
+        x: PyTree,
+        state: "Rolled | None",
+        key: PRNGKeyArray | None,
+        offset: Any = 0,
     ) -> tuple[PyTree, "Rolled"]:
         if key is not None:
             check_key(key, "`fn.roll`")
 
-        def step(period: int, x: PyTree, inputs: Any) -> tuple[PyTree, Any]:
+        def step(period: int, x: PyTree, inputs: PyTree) -> tuple[PyTree, Any]:
             item, own, i, _ = inputs
             if period > 1:
                 return item._walk(visit, x, own, key, i)
@@ -261,7 +277,7 @@ class Rolled(Container):
     def _apart(self, items: Sequence[Any]) -> "Rolled":
         return _rolled(items, range(len(items)), self.remat, self.unroll)
 
-    def _arrange(self, items: Sequence[Any]) -> "Rolled":
+    def _arrange(self, items: Sequence[object]) -> "Rolled":
         """`items`, one per layer, rolled as the layers are."""
         inner = lambda part: lambda items: part[0]._arrange(items)
         parts = [
@@ -296,12 +312,12 @@ def is_intact(rolled: Rolled) -> bool:
     return type(rolled._parts) is tuple
 
 
-def _configuration(layer: Any) -> Hashable:
+def _configuration(layer: PyTree) -> Hashable:
     arrays, skeleton = split(layer)
     return fingerprint(tuple(skeleton)), *((t.shape, t.dtype) for t in map(jax.typeof, arrays))
 
 
-def _rolled(layers: Sequence[Any], kinds: Sequence[int], remat: Remat, unroll: int) -> Rolled:
+def _rolled(layers: Sequence[object], kinds: Sequence[int], remat: Remat, unroll: int) -> Rolled:
     spans, parts, start = find_periods(kinds), [], 0
     for period, repeats in spans:
         own = kinds[start : start + period]
@@ -313,7 +329,7 @@ def _rolled(layers: Sequence[Any], kinds: Sequence[int], remat: Remat, unroll: i
 
 
 def _part(
-    items: Sequence[Any],
+    items: Sequence[object],
     period: int,
     inner: Callable[..., Rolled],
     remat: Remat,
@@ -329,11 +345,11 @@ def _part(
     return Stack.of(items, remat=remat, unroll=unroll)
 
 
-def _reveal(part: Any) -> Any:
+def _reveal(part: object) -> Any:
     return reveal(part, lambda floats: floats)
 
 
-def _describe(part: Any, period: int, repeats: int) -> str:
+def _describe(part: PyTree, period: int, repeats: int) -> str:
     layer = _reveal(part) if repeats == 1 else part[0]
     if period > 1:
         name = f"[{', '.join(_describe(x.part, x.period, x.repeats) for x in placed_parts(layer))}]"

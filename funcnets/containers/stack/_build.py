@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from ...engine import NEEDS_PYTHON_VALUE, Static, check_key, key_first, read_xs
 from ...tracing import Surroundings, TreeTrace, initialise, map_examples, trace_example
@@ -22,7 +22,7 @@ class Calls(NamedTuple):
     positions: Sequence[int]  # of these calls, in the Python loop that makes everything
 
 
-def build_layers(make: Callable[..., Any], n: int, xs: PyTree, key: Any) -> PyTree:
+def build_layers(make: Callable[..., object], n: int, xs: PyTree, key: PRNGKeyArray) -> PyTree:
     """`[make(k, x) for k, x in zip(split(key, n), xs)]`, stored as a Stack stores them."""
     if not callable(make) or _is_layer(make):
         raise TypeError(
@@ -61,7 +61,7 @@ def build_layers(make: Callable[..., Any], n: int, xs: PyTree, key: Any) -> PyTr
         raise
 
 
-def _is_layer(make: Any) -> bool:
+def _is_layer(make: object) -> bool:
     """Bound methods and Equinox's wrapped functions are modules too, but they have names."""
     named = hasattr(make, "__name__") or isinstance(make, eqx.Partial)
     return (
@@ -69,7 +69,7 @@ def _is_layer(make: Any) -> bool:
     )
 
 
-def make_all(make: Any, groups: Sequence[Calls]) -> tuple[list[PyTree], list[PyTree]]:
+def make_all(make: object, groups: Sequence[Calls]) -> tuple[list[PyTree], list[PyTree]]:
     """Each group's layers, stored as a Stack stores them. Or else all layers, in a list.
 
     That list comes from the plain Python loop, which a `make` with side effects needs. They show
@@ -117,7 +117,7 @@ def _with_markers(layer: PyTree, like: PyTree) -> PyTree:
     is_index = lambda x: isinstance(x, eqx.nn.StateIndex)
     indices = (x for x in jax.tree.leaves(like, is_index) if is_index(x))
 
-    def shared(x: Any) -> Any:
+    def shared(x: object) -> Any:
         if not is_index(x):
             return x
         return jax.tree.structure(next(indices, x)).unflatten(jax.tree.leaves(x))

@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 import equinox as eqx
-from jaxtyping import PRNGKeyArray
+from jaxtyping import PRNGKeyArray, PyTree
 
 from ...engine import key_argument, names_key
 from ...tree import Container, has_statistics, is_key, outline, plain_type
@@ -13,7 +13,7 @@ _KEY = object()  # stands among a layer's arguments where its key is to go
 
 
 def lift_key(
-    container: Any, key: PRNGKeyArray | None, args: tuple[Any, ...], first: int = 1
+    container: object, key: PRNGKeyArray | None, args: tuple[Any, ...], first: int = 1
 ) -> tuple[PRNGKeyArray | None, tuple[Any, ...]]:
     """Takes a key that is given by position as `key=`. `args` start at the layers' `first`."""
     for i, x in enumerate(args):
@@ -24,7 +24,7 @@ def lift_key(
     return key, args
 
 
-def call_layer(layer: Any, key: PRNGKeyArray | None, /, *args: Any, **kwargs: Any) -> Any:
+def call_layer(layer: PyTree, key: PRNGKeyArray | None, /, *args: object, **kwargs: object) -> Any:
     """Calls a layer, with the key if it takes one."""
     for i in (i for i, x in enumerate(args) if x is _KEY):
         if names_key(layer, i):
@@ -33,7 +33,7 @@ def call_layer(layer: Any, key: PRNGKeyArray | None, /, *args: Any, **kwargs: An
     return layer(*args, **kwargs, **key_argument(layer, key, len(args)))
 
 
-def apply_layer(layer: Any, key: PRNGKeyArray | None, /, *args: Any, **kwargs: Any) -> Any:
+def apply_layer(layer: PyTree, key: PRNGKeyArray | None, /, *args: object, **kwargs: object) -> Any:
     """Calls a layer whose output goes on to the next one."""
     out = call_layer(layer, key, *args, **kwargs)
     if (
@@ -49,7 +49,9 @@ def apply_layer(layer: Any, key: PRNGKeyArray | None, /, *args: Any, **kwargs: A
     return out
 
 
-def update_layer(layer: Any, key: PRNGKeyArray | None, /, *args: Any, **kwargs: Any) -> Any:
+def update_layer(
+    layer: PyTree, key: PRNGKeyArray | None, /, *args: object, **kwargs: object
+) -> Any:
     """Calls a layer that returns itself, updated."""
     out = call_layer(_method(layer, "update"), key, *args, **kwargs)
     kind = plain_type(inspect.unwrap(layer))
@@ -62,21 +64,23 @@ def update_layer(layer: Any, key: PRNGKeyArray | None, /, *args: Any, **kwargs: 
     return y, new
 
 
-def step_layer(layer: Any, key: PRNGKeyArray | None, /, *args: Any, **kwargs: Any) -> Any:
+def step_layer(layer: PyTree, key: PRNGKeyArray | None, /, *args: object, **kwargs: object) -> Any:
     """The output and the layer, updated if it has running statistics."""
     if has_statistics(layer):
         return update_layer(layer, key, *args, **kwargs)
     return call_layer(layer, key, *args, **kwargs), layer
 
 
-def thread_layer(layer: Any, key: PRNGKeyArray | None, /, *args: Any, **kwargs: Any) -> Any:
+def thread_layer(
+    layer: PyTree, key: PRNGKeyArray | None, /, *args: object, **kwargs: object
+) -> Any:
     """Calls a layer that takes and returns its own part of a state."""
     out = call_layer(_method(layer, "thread"), key, *args, **kwargs)
     who = f"{type(layer).__name__}, as a layer in `thread`,"
     return check_pair(out, who, "(output, state)", "For layers without state, call the container.")
 
 
-def check_pair(out: Any, who: str, expected: str, fix: str) -> tuple[Any, Any]:
+def check_pair(out: object, who: str, expected: str, fix: str) -> tuple[Any, Any]:
     if not isinstance(out, (tuple, list)) or len(out) != 2:
         raise TypeError(
             f"{who} must return a pair `{expected}`, but returned {outline(out)!r}. {fix}"
@@ -84,5 +88,5 @@ def check_pair(out: Any, who: str, expected: str, fix: str) -> tuple[Any, Any]:
     return out[0], out[1]
 
 
-def _method(layer: Any, name: str) -> Any:
+def _method(layer: PyTree, name: str) -> object:
     return getattr(layer, name) if isinstance(layer, Container) else layer

@@ -30,13 +30,13 @@ Edited = TypeVar("Edited")
 class Editor(Generic[Edited]):
     """The object behind `container.at`."""
 
-    def __init__(self, replace: Callable[[Any, Any], Edited], index: Any = None):
+    def __init__(self, replace: Callable[[Any, Any], Edited], index: object = None):
         self._replace, self._index = replace, index
 
-    def __getitem__(self, index: Any) -> "Editor[Edited]":
+    def __getitem__(self, index: object) -> "Editor[Edited]":
         return Editor(self._replace, index)
 
-    def set(self, value: Any) -> Edited:
+    def set(self, value: object) -> Edited:
         return self._replace(self._index, value)
 
 
@@ -45,7 +45,7 @@ def with_layer(stack: Stacked, index: Any, layer: PyTree) -> Any:
     if has_frozen((stack, layer)):
         return _with_marked_layer(stack, index, layer)
 
-    def put(old: Any, new: Any) -> Any:
+    def put(old: object, new: Any) -> Any:
         if isinstance(old, Stacked):
             return zip_leaves(put, [old, new])
         if eqx.is_array(old):
@@ -65,7 +65,7 @@ def with_layer(stack: Stacked, index: Any, layer: PyTree) -> Any:
     return holding(stack, zip_leaves(put, [stack._layers, layer], is_slot))
 
 
-def _with_marked_layer(stack: Any, index: Any, layer: PyTree) -> Any:
+def _with_marked_layer(stack: Stacked, index: Any, layer: PyTree) -> object:
     """Marks are static, so a traced index leaves them as they are."""
     new = with_layer(thaw(stack), index, thaw(layer))
     if is_traced(index):

@@ -97,7 +97,7 @@ class Stack(Stacked, Generic[Layer]):
         return from_stored(merge(layers), len(layers), remat, unroll)
 
     def __call__(
-        self, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
+        self, x: PyTree, *args: object, key: PRNGKeyArray | None = None, **kwargs: object
     ) -> Any:
         """Runs the layers in order. Layer `i` gets `fold_in(key, i)` if it takes a `key`.
 
@@ -109,13 +109,13 @@ class Stack(Stacked, Generic[Layer]):
         """
         key, args = lift_key(self, key, args)
 
-        def step(x: PyTree, layer: Any, key: PRNGKeyArray | None = None) -> tuple[PyTree, None]:
+        def step(x: PyTree, layer: PyTree, key: PRNGKeyArray | None = None) -> tuple[PyTree, None]:
             return apply_layer(layer, key, x, *args, **kwargs), None
 
         return self._scan(step, x, self, key)[0] if self._length else x
 
     def activations(
-        self, x: PyTree, *args: Any, key: PRNGKeyArray | None = None, **kwargs: Any
+        self, x: PyTree, *args: object, key: PRNGKeyArray | None = None, **kwargs: object
     ) -> PyTree:
         """Calls the stack, and returns every layer's output, stacked. Statistics stay as is.
 
@@ -124,7 +124,9 @@ class Stack(Stacked, Generic[Layer]):
         """
         key, args = lift_key(self, key, args)
 
-        def step(x: PyTree, layer: Any, key: PRNGKeyArray | None = None) -> tuple[PyTree, PyTree]:
+        def step(
+            x: PyTree, layer: PyTree, key: PRNGKeyArray | None = None
+        ) -> tuple[PyTree, PyTree]:
             x, _ = step_layer(layer, key, x, *args, **kwargs)
             return x, x
 
@@ -145,7 +147,7 @@ class Stack(Stacked, Generic[Layer]):
         """
         key, args = lift_key(self, key, args)
 
-        def step(x: PyTree, layer: Any, key: PRNGKeyArray | None = None) -> tuple[PyTree, Any]:
+        def step(x: PyTree, layer: PyTree, key: PRNGKeyArray | None = None) -> tuple[PyTree, Any]:
             return update_layer(layer, key, x, *args, **kwargs)
 
         return collect(self, step, x, self, key) if self._length else (x, self)
@@ -183,7 +185,7 @@ class Stack(Stacked, Generic[Layer]):
         if given != returned:
             return x, new
 
-        def as_given(old: Any, new: Any) -> Any:
+        def as_given(old: object, new: object) -> Any:
             if not (is_module(old) and isinstance(new, Stack)):
                 return new
             return with_layers(old, new._layers) if isinstance(old, Stack) else new._revealed()
@@ -197,7 +199,7 @@ class Stack(Stacked, Generic[Layer]):
         [2.0, 0.0]
         """
 
-        def step(_: None, layer: Any, key: PRNGKeyArray | None = None) -> tuple[None, Any]:
+        def step(_: None, layer: PyTree, key: PRNGKeyArray | None = None) -> tuple[None, Any]:
             return None, call_layer(f, key, layer)
 
         if any(isinstance(x, PerLayer) for x in jax.tree.leaves(self._layers, is_slot)):
@@ -257,7 +259,7 @@ class Stack(Stacked, Generic[Layer]):
         """The layers at a slice or a known array of indices. `rows` takes them from one array."""
         picked = np.arange(self._length)[index].tolist()
 
-        def pick(x: Any) -> Any:
+        def pick(x: object) -> Any:
             if isinstance(x, PerLayer):
                 return store_floats([x.values[i] for i in picked] or x.values[:1])
             return x
@@ -268,7 +270,9 @@ class Stack(Stacked, Generic[Layer]):
         leaves = [rows(x) if eqx.is_array(x) else x for x in jax.tree.leaves(checked_layers(self))]
         return from_stored(treedef.unflatten(leaves), len(picked), self.remat, self.unroll)
 
-    def _scan(self, step: Callable[..., Any], x: PyTree, xs: PyTree, key: Any) -> tuple[Any, Any]:
+    def _scan(
+        self, step: Callable[..., object], x: PyTree, xs: PyTree, key: PRNGKeyArray | None
+    ) -> tuple[Any, Any]:
         if key is not None:
             check_key(key, "A stack")
         inputs = read_xs(xs, None)
@@ -281,7 +285,7 @@ class Stack(Stacked, Generic[Layer]):
     def _name(self) -> str:
         return f"a stack of {self._length} layers"
 
-    def _position(self, index: Any) -> Any:
+    def _position(self, index: ArrayLike) -> Any:
         if jnp.ndim(index) if eqx.is_array(index) else not isinstance(index, int):
             raise TypeError(f"Index a stack with one integer or a slice, not with {index!r}.")
         return check_index(index, self._length, self._name(), from_end=True)
@@ -353,7 +357,7 @@ def take_layers(
     return take(arrays, index, len(stack), what), skeleton.fill
 
 
-def _stack_outputs(*ys: Any) -> Any:
+def _stack_outputs(*ys: object) -> Any:
     if isinstance(ys[0], eqx.Module):
         return Stack.of(ys)
     return stack_arrays(ys) if eqx.is_array_like(ys[0]) else ys[0]

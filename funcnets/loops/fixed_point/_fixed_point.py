@@ -45,7 +45,7 @@ def fixed_point(
     rtol: float | None = None,
     atol: float | None = None,
     max_steps: int = 1000,
-    solver: Any = None,
+    solver: object = None,
     throw: bool = True,
 ) -> Result[Point]:
     """Finds `z = f(z)`. With the default `solver`, plain iteration, the value equals:
@@ -187,7 +187,7 @@ class _Problem:
         return [nan_if(failed | (used & ~found), x) for x in t]
 
 
-def _is_optimistix(solver: Any) -> bool:
+def _is_optimistix(solver: object) -> bool:
     return isinstance(solver, eqx.Module) and hasattr(solver, "terminate")
 
 

@@ -10,7 +10,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array
+from jaxtyping import Array, DTypeLike, PyTree
 
 from ...engine import check_count
 from ...tracing import Arrays, replace, select
@@ -173,7 +173,7 @@ def _larger(a: Arrays, b: Arrays) -> Arrays:
     return list(map(jnp.maximum, a, b))
 
 
-def default_tolerances(dtype: Any) -> tuple[float, float]:
+def default_tolerances(dtype: DTypeLike) -> tuple[float, float]:
     """A relative tolerance just above the dtype's rounding noise, and an absolute one below it."""
     info = jnp.finfo(dtype)
     rtol = {16: 1.5 * float(info.eps), 32: 5e-6, 64: 1e-12}.get(info.bits, float(info.eps))
@@ -190,7 +190,7 @@ def _widen(x: Array) -> Array:
     return x if x.dtype.itemsize >= 4 else x.astype(jnp.float32)
 
 
-def _anderson(z: Arrays, size: int) -> tuple[Any, Callable[..., Any]]:
+def _anderson(z: Arrays, size: int) -> tuple[PyTree, Callable[..., tuple[PyTree, Arrays]]]:
     """The empty memory, and a function that updates it and proposes the next point."""
     floats = list(map(eqx.is_inexact_array, z))
     ravel = lambda z: ravel_pytree(list(map(_widen, select(z, floats))))

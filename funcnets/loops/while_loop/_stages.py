@@ -6,7 +6,7 @@ once, and the last stage is the step that repeats.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,7 @@ def check_cap(max_steps: int | None, owner: str) -> int:
     return int(max_steps)
 
 
-def trace_stages(f: Callable[..., Any], init: PyTree) -> tuple[Arrays, list[Step]]:
+def trace_stages(f: Callable[..., object], init: PyTree) -> tuple[Arrays, list[Step]]:
     """The steps of `f(carry, i)`: one for each dtype on the way, and the one that then repeats."""
     body = lambda carry, _, i: (f(carry, i), None)
     carry, runs = trace_runs(body, init, read_xs(None, MAX_STEPS), reverse=False, optional=True)

@@ -7,7 +7,8 @@ node with further rows. So Adam on a thousand layers has as many nodes as Adam o
     mu[0] * 0.9, mu[1] * 0.9, ...  ->  Node(mul, (mu, 0.9)), with rows 0, 1, ...
 
 A sum, maximum or the like across layers is one node too, whichever order it was written in. Any
-other operation across layers is a node of its own, whose operands are particular rows. It holds that:
+other operation across layers is a node of its own, whose operands are particular rows.
+It holds that:
 
 - Only the size of the graph depends on what is recognised, and never its meaning. An unknown
   primitive is a node like any other.
@@ -111,7 +112,7 @@ class Graph:
             self.rows[node][row] = (stored,)
         return Value(node, 0, row)
 
-    def read(self, jaxpr: AnyJaxpr, args: Sequence[Any]) -> list[Value]:
+    def read(self, jaxpr: AnyJaxpr, args: Sequence[object]) -> list[Value]:
         return list(map(_finished, interpret(jaxpr, args, self._equation, self.constant)))
 
     def constant(self, value: Any, kind: Any) -> Value:
@@ -143,12 +144,12 @@ class Graph:
                 return self._both_branches(eqn, _finished(args[0]), args[1:])
         return self._keys(eqn, *args) or plain()
 
-    def _both_branches(self, eqn: Equation, chosen: Value, args: Sequence[Any]) -> list[Value]:
+    def _both_branches(self, eqn: Equation, chosen: Value, args: Sequence[object]) -> list[Value]:
         branches = [self.read(branch, args) for branch in eqn.params["branches"]]
         select = lambda *xs: [jax.lax.select_n(*xs)]
         return [self._node("select", select, [chosen, *xs]) for xs in zip(*branches, strict=True)]
 
-    def _keys(self, eqn: Equation, keys: Any = None, *_: Any) -> list[Value] | None:
+    def _keys(self, eqn: Equation, keys: object = None, *_: object) -> list[Value] | None:
         """Random keys that are handed out one to a leaf, as the rows of one node."""
         if eqn.primitive.name not in ("slice", "unstack"):
             return None
@@ -177,7 +178,7 @@ class Graph:
         return [Value(node, i, row) for i in range(len(eqn.outvars))]
 
     def _node(
-        self, key: Hashable, run: Callable[..., Any], args: list[Value], alone: bool = False
+        self, key: Hashable, run: Callable[..., object], args: list[Value], alone: bool = False
     ) -> Value:
         owners, reads = _owners(args), tuple(x.row for x in args)
         owner, row = next(iter(owners)) if len(owners) == 1 else (None, None)
@@ -193,7 +194,7 @@ class Graph:
             self.rows[node][row] = reads
         return Value(node, 0, row)
 
-    def _reduction(self, name: str, chain: _Chain, kind: Any) -> Value:
+    def _reduction(self, name: str, chain: _Chain, kind: object) -> Value:
         groups: dict[tuple[Node, int], list[Any]] = {}
         todo: list[Any] = [chain]
         while todo:
@@ -216,7 +217,7 @@ class Graph:
         return Value(self.nodes.setdefault((name, kind, *terms), node), 0, None)
 
 
-def _is_chain(x: Any, name: str) -> bool:
+def _is_chain(x: object, name: str) -> bool:
     return isinstance(x, _Chain) and x.name == name
 
 

@@ -17,7 +17,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, PyTree
 
-from ...tracing import trace
+from ...tracing import Aval, trace
 from ...tree import split
 from ..view import View
 from ._graph import ALL, Graph, Node, Operand, Reducer, Value
@@ -142,7 +142,7 @@ class Plan:
         return found
 
 
-def _row_type(array: Any, depth: int) -> Any:
+def _row_type(array: Array, depth: int) -> Aval:
     kind = jax.typeof(array)
     sharding = kind.sharding.update(spec=jax.P(*kind.sharding.spec[depth:]))
     return kind.update(shape=kind.shape[depth:], sharding=sharding)

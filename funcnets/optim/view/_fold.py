@@ -22,7 +22,7 @@ class Folder:
     def __init__(self, describe: Describe, count: Callable[[int, bool], int]):
         self.describe, self.count = describe, count
 
-    def fold(self, like: Any, pairs: Sequence[_Pair], sizes: tuple[int, ...]) -> PyTree:
+    def fold(self, like: object, pairs: Sequence[_Pair], sizes: tuple[int, ...]) -> PyTree:
         if isinstance(like, (Fixed, PerLayer)):
             return like
         if not pairs:  # an empty stack
@@ -65,7 +65,7 @@ class Folder:
                 )
         return holding(like, tuple(parts))
 
-    def _regrouped(self, like: Any, places: PyTree, copy: PyTree) -> Bank[PyTree] | None:
+    def _regrouped(self, like: object, places: PyTree, copy: PyTree) -> Bank[PyTree] | None:
         """A bank whose entries differ, with a group for each form that they have."""
         if not isinstance(like, Bank) or len(copy) < len(like):
             return None
@@ -92,7 +92,7 @@ class Folder:
         if not shown:
             return None
 
-        def column(*leaves: Any) -> Column:
+        def column(*leaves: object) -> Column:
             items: Iterator[Any] = iter(leaves)
             return Column([next(items) if yes else None for yes in is_shown], sizes)
 

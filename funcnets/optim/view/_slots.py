@@ -47,7 +47,7 @@ class Unlike(Exception):
     """A tree is not shaped like the parameters, or its layers are not shaped like each other."""
 
 
-def same_node(places: PyTree, node: Any) -> bool:
+def same_node(places: PyTree, node: PyTree) -> bool:
     if type(places) is not type(node):
         return False
     if isinstance(node, dict):
@@ -59,7 +59,7 @@ def has_layers(tree: PyTree) -> bool:
     return any(map(is_container, jax.tree.leaves(tree, is_container)))
 
 
-def is_container(node: Any) -> bool:
+def is_container(node: object) -> bool:
     return _is_container_type(type(node))
 
 

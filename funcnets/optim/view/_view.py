@@ -88,10 +88,10 @@ class View:
             return plain
         return _zip(lambda place, part: None if place.frozen else part, self.places, plain)
 
-    def map_copies(self, f: Callable[[KeyPath, PyTree], Any], plain: PyTree) -> PyTree:
+    def map_copies(self, f: Callable[[KeyPath, PyTree], object], plain: PyTree) -> PyTree:
         """Replaces each copy by `f(path, copy)`."""
 
-        def visit(path: KeyPath, node: Any) -> Any:
+        def visit(path: KeyPath, node: object) -> Any:
             if self.is_copy(node):
                 return f(path, node)
             inner = lambda key, child: child if child is node else visit(path + key, child)
@@ -99,7 +99,7 @@ class View:
 
         return visit((), plain)
 
-    def is_copy(self, node: Any) -> bool:
+    def is_copy(self, node: object) -> bool:
         def check(_: Place, part: PyTree) -> PyTree:
             # A chain's states are no copy of a tuple of arrays, though they are as many.
             if any(map(_is_optax_state, jax.tree.leaves(part, _is_optax_state))):
@@ -142,7 +142,7 @@ class View:
             items = rows_of(_as_filtered(layers_of(stack)), inner, (*sizes, n))
             return [items[k * n : (k + 1) * n] for k in range(len(rows))]
 
-        def column(node: Any, rows: Sequence[int | None], sizes: tuple[int, ...]) -> list[Any]:
+        def column(node: PyTree, rows: Sequence[int | None], sizes: tuple[int, ...]) -> list[Any]:
             if isinstance(node, Slot):
                 return [on_slot(Slot(node.leaf, row, sizes)) for row in rows]
             if isinstance(node, Stack):
@@ -167,7 +167,7 @@ class View:
         return rows_of(treedef.unflatten(map(Slot, range(treedef.num_leaves))), [None], ())[0]
 
 
-def _zip(f: Callable[[Place, PyTree], Any], places: PyTree, node: Any) -> PyTree:
+def _zip(f: Callable[[Place, PyTree], object], places: PyTree, node: object) -> PyTree:
     """`node` with `f(place, part)` for the part that it has at each parameter."""
     if isinstance(places, Place):
         return f(places, node)
@@ -179,11 +179,11 @@ def _zip(f: Callable[[Place, PyTree], Any], places: PyTree, node: Any) -> PyTree
     return treedef.unflatten(map(functools.partial(_zip, f), children_of(places), children))
 
 
-def _is_absent(node: Any) -> bool:
+def _is_absent(node: object) -> bool:
     return node is None or isinstance(node, optax.MaskedNode)
 
 
-def _is_optax_state(node: Any) -> bool:
+def _is_optax_state(node: object) -> bool:
     return type(node).__module__.startswith("optax.") and not _is_absent(node)
 
 

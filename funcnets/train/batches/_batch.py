@@ -44,7 +44,7 @@ class Batch(NamedTuple):
     entries: Mapping[int, Hashable]  # for the data that are names, which shape their entries have
     build: Builder
 
-    def fill(self, data: Sequence[Any], texts: Sequence[Any]) -> tuple[Any, ...]:
+    def fill(self, data: Sequence[object], texts: Sequence[object]) -> tuple[Any, ...]:
         """The arguments of the loss."""
         return self.build(_Filling(data, texts, ids=True))
 
@@ -52,7 +52,7 @@ class Batch(NamedTuple):
         """What reads as this batch, for any model."""
         return self.build(_Filling(self.data, self.texts, ids=False))
 
-    def with_data(self, data: Sequence[Any]) -> "Batch":
+    def with_data(self, data: Sequence[object]) -> "Batch":
         return self._replace(data=data, kind=(self.kind, *map(jax.typeof, data)))
 
 
@@ -64,7 +64,7 @@ class Batches:
         self.names = frozenset(name for bank in banks for name in bank.names)
         self.encode_one = functools.cache(self.encode)
 
-    def read(self, batch: tuple[Any, ...]) -> Batch:
+    def read(self, batch: tuple[object, ...]) -> Batch:
         data, kind = [], []
         for x in batch:  # the usual batch, quickly
             if (
@@ -110,7 +110,7 @@ class _Reader:
         self.places: list[Where] = []
         self.entries: dict[int, Hashable] = {}
 
-    def batch(self, batch: tuple[Any, ...]) -> Batch:
+    def batch(self, batch: tuple[object, ...]) -> Batch:
         parts = [self.part(x, (i,), False) for i, x in enumerate(batch)]
         build = lambda filling: tuple(part(filling) for part in parts)
         return Batch(self.data, self.texts, tuple(self.kind), self.places, self.entries, build)
@@ -194,24 +194,26 @@ class _Reader:
         parts = self._parts(kind, range(len(x)), x, where, settings)
         return lambda filling: kind(part(filling) for part in parts)
 
-    def _mapping(self, kind: type, x: dict[Any, Any], where: Where, settings: bool) -> Builder:
+    def _mapping(
+        self, kind: type, x: dict[object, object], where: Where, settings: bool
+    ) -> Builder:
         keys = tuple(x)
         parts = self._parts(kind, keys, x.values(), where, settings)
         return lambda filling: kind(zip(keys, [part(filling) for part in parts], strict=True))
 
-    def _pytree(self, x: Any, where: Where, settings: bool) -> Builder:
+    def _pytree(self, x: object, where: Where, settings: bool) -> Builder:
         pairs, treedef = jax.tree.flatten_with_path(x, lambda node: node is not x)
         keys = tuple(path[0] for path, _ in pairs)
         parts = self._parts(fingerprint(treedef), keys, (c for _, c in pairs), where, settings)
         return lambda filling: treedef.unflatten([part(filling) for part in parts])
 
-    def _record(self, x: Any, where: Where) -> Builder:
+    def _record(self, x: object, where: Where) -> Builder:
         kind, fields = type(x), dataclasses.fields(x) if dataclasses.is_dataclass(x) else ()
         held = {f.name: getattr(x, f.name) for f in fields} | getattr(x, "__dict__", {})
         keys = tuple(map(jax.tree_util.GetAttrKey, held))
         parts = self._parts(kind, keys, held.values(), where, True)
 
-        def build(filling: _Filling) -> Any:
+        def build(filling: _Filling) -> object:
             record = kind.__new__(kind)  # pyright: ignore[reportCallIssue]
             for key, part in zip(keys, parts, strict=True):
                 object.__setattr__(record, key.name, part(filling))
@@ -231,14 +233,14 @@ class _Reader:
         pairs = zip(keys, children, strict=True)
         return [self.part(child, (*where, key), settings) for key, child in pairs]
 
-    def _datum(self, x: Any, where: Where, kind: Hashable) -> Builder:
+    def _datum(self, x: object, where: Where, kind: Hashable) -> Builder:
         i = len(self.data)
         self.data.append(x)
         self.places.append(where)
         self.kind.append((kind, fits_32_bits(x)))
         return lambda filling: filling.data[i]
 
-    def _names(self, names: Any, where: Where) -> Builder:
+    def _names(self, names: object, where: Where) -> Builder:
         encode = self.batches.encode_one if isinstance(names, str) else self.batches.encode
         codes, alike = encode(names)
         self.entries[len(self.data)] = alike
@@ -246,13 +248,13 @@ class _Reader:
         as_id = lambda codes: Id(codes[..., 0], codes[..., 1], alike)
         return lambda filling: as_id(datum(filling)) if filling.ids else names
 
-    def _text(self, text: Any, kind: Hashable) -> Builder:
+    def _text(self, text: object, kind: Hashable) -> Builder:
         i = len(self.texts)
         self.texts.append(text)
         self.kind.append(("text", kind))
         return lambda filling: filling.texts[i]
 
-    def _is_name(self, x: Any) -> bool:
+    def _is_name(self, x: object) -> bool:
         return isinstance(x, str) and x in self.batches.names
 
 
@@ -269,11 +271,11 @@ class Fields(dict[str, Any]):
         return [(jax.tree_util.DictKey(key), x) for key, x in self.items()], tuple(self)
 
     @classmethod
-    def tree_unflatten(cls, keys: tuple[str, ...], values: Iterable[Any]) -> "Fields":
+    def tree_unflatten(cls, keys: tuple[str, ...], values: Iterable[object]) -> "Fields":
         return cls(zip(keys, values, strict=True))
 
 
-def _as_numbers(x: list[Any]) -> np.ndarray | None:
+def _as_numbers(x: list[object]) -> np.ndarray | None:
     """A list of numbers, or of equally long such lists, as an array."""
     first: Any = x
     for _ in range(MAX_BATCH_NESTING):
@@ -289,7 +291,7 @@ def _as_numbers(x: list[Any]) -> np.ndarray | None:
     return array if array.dtype.kind in "biufc" else None
 
 
-def fits_32_bits(x: Any) -> bool:
+def fits_32_bits(x: object) -> bool:
     """False for 64-bit integers that would wrap around in JAX's 32 bits."""
     if type(x) is not np.ndarray or x.dtype.kind not in "iu" or x.itemsize < 8:
         return True
@@ -302,7 +304,7 @@ def _is_only_text(x: Any, depth: int) -> bool:
     return x is None or is_text(x)
 
 
-def _stays_the_same(x: Any) -> bool:
+def _stays_the_same(x: object) -> bool:
     """Code does, and by Python's rule for hashes, so does what is hashed by value."""
     kind = type(x)
     is_code = isinstance(x, type) or (callable(x) and in_library(kind.__module__))
@@ -315,7 +317,7 @@ def show_place(where: Where) -> str:
     return f"`batch{''.join(str(key) if is_key(key) else f'[{key!r}]' for key in where)}`"
 
 
-def check_batches(batches: Any, functions: bool) -> None:
+def check_batches(batches: object, functions: bool) -> None:
     one = type(batches) is tuple and len(batches) > 1 and all(map(is_tensor, batches))
     listed = isinstance(batches, Iterable) and not isinstance(batches, (str, Mapping))
     if one or not (listed or (functions and callable(batches))):

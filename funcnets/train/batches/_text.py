@@ -19,13 +19,13 @@ Result = TypeVar("Result")
 _TEXT = str, bytes, pathlib.PurePath, datetime.date, datetime.time, uuid.UUID, decimal.Decimal
 
 
-def is_text(x: Any) -> bool:
+def is_text(x: object) -> bool:
     """Whether it is a string, or a like value that labels an example."""
     return isinstance(x, _TEXT) and not isinstance(x, enum.Enum)
 
 
 def with_fewest_texts(
-    trace: Callable[[list[Any]], Result], texts: Sequence[Any], needed: frozenset[int]
+    trace: Callable[[list[object]], Result], texts: Sequence[object], needed: frozenset[int]
 ) -> tuple[Result, frozenset[int]]:
     """`trace(texts)`, and which of the texts it needs, beside those that are known to be."""
     while len(needed) < len(texts):
@@ -41,7 +41,7 @@ def with_fewest_texts(
     return trace(list(texts)), needed
 
 
-def use_stand_ins(leaves: Sequence[Any]) -> None:
+def use_stand_ins(leaves: Sequence[object]) -> None:
     """For those that a trace passes on."""
     for leaf in leaves:
         if type(leaf) is _StandIn:
@@ -62,7 +62,7 @@ class _StandIn:
     def __init__(self, kind: type, number: int, used: set[int]):
         self._kind, self._number, self._used = kind, number, used
 
-    def _use(self, *_: Any, **__: Any) -> NoReturn:
+    def _use(self, *_: object, **__: object) -> NoReturn:
         self._used.add(self._number)
         raise LookupError("This stands for text of the batch while a step is traced.")
 

@@ -77,7 +77,7 @@ class Entries:
     def evaluate(self, parts: Mapping[KeyPath, Array]) -> list[Array]:
         """The loss's outputs, as a function of the parameters' rows."""
 
-        def argument(path: KeyPath, full: Array) -> Any:
+        def argument(path: KeyPath, full: Array) -> Array | Table:
             if not (index := self._index(path)):
                 return parts[path]
             return Table(full, parts[path], (), self.levels[path]) if _has_rows(index) else full
@@ -85,7 +85,7 @@ class Entries:
         args = [*self.held, *itertools.starmap(argument, self.parameters.items())]
         return Reader(self._place)(self.loss.jaxpr, args)
 
-    def take(self, path: KeyPath | None, array: Any) -> Any:
+    def take(self, path: KeyPath | None, array: object) -> Any:
         """The rows of a parameter, or of an array that has its leading axes."""
         if not (index := self._index(path)):
             return array
@@ -112,7 +112,7 @@ class Entries:
         return whole
 
     def used(
-        self, gradients: Mapping[KeyPath, Array], unfrozen: Mapping[KeyPath, Any]
+        self, gradients: Mapping[KeyPath, Array], unfrozen: Mapping[KeyPath, object]
     ) -> dict[KeyPath, Bool[Array, "*layers"]]:
         """For each parameter in a bank, its unfrozen rows in the entries that have a gradient."""
         by_bank: dict[Levels, Bool[Array, "*entries"]] = {}

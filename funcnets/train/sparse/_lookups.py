@@ -67,10 +67,10 @@ class Reader:
         self.place = place
         self.found: list[Found] = []  # only without `place`
 
-    def __call__(self, jaxpr: AnyJaxpr, args: Sequence[Any]) -> list[Array]:
+    def __call__(self, jaxpr: AnyJaxpr, args: Sequence[object]) -> list[Array]:
         return list(map(_full, interpret(jaxpr, args, self._equation)))
 
-    def _equation(self, eqn: Equation, *args: Any) -> list[Any]:
+    def _equation(self, eqn: Equation, *args: Readable) -> Sequence[Readable]:
         rule = _RULES.get(eqn.primitive.name) if any(isinstance(x, Table) for x in args) else None
         outs = rule and rule(self, eqn, *args)
         return (
@@ -79,7 +79,7 @@ class Reader:
             else outs
         )
 
-    def _gather(self, eqn: Equation, table: Table, indices: Array) -> list[Any] | None:
+    def _gather(self, eqn: Equation, table: Table, indices: Array) -> Sequence[Readable] | None:
         numbers, index = eqn.params["dimension_numbers"], as_array(indices)[..., 0]
         taken = (*table.taken, index)
         last = len(taken) == len(table.levels)
@@ -100,14 +100,14 @@ class Reader:
         part = table.part.at[index].get(mode="fill", wrap_negative_indices=False)
         return [Table(bind(eqn, table.full, indices)[0], part, taken, table.levels)]
 
-    def _jit(self, eqn: Equation, *args: Any) -> list[Any]:
+    def _jit(self, eqn: Equation, *args: Readable) -> Sequence[Readable]:
         before = len(self.found)
         outs = interpret(eqn.params["jaxpr"], args, self._equation)
         if eqn.params["name"] == TAKE:  # one index for all the arrays
             self.found[before:] = dict(self.found[before:]).items()
         return outs
 
-    def _checkpoint(self, eqn: Equation, *args: Any) -> list[Any]:
+    def _checkpoint(self, eqn: Equation, *args: Readable) -> list[Any]:
         run = lambda: self(eqn.params["jaxpr"], args)
         if not self.place:
             return run()
@@ -115,7 +115,7 @@ class Reader:
         inner = lambda args: self(eqn.params["jaxpr"], args)
         return jax.checkpoint(inner, policy=eqn.params["policy"], prevent_cse=prevent_cse)(args)
 
-    def _cond(self, eqn: Equation, chosen: Array, *args: Any) -> list[Any] | None:
+    def _cond(self, eqn: Equation, chosen: Array, *args: Readable) -> Sequence[Readable] | None:
         if eqn.params.get("branches_platforms"):
             return None
         branches = eqn.params["branches"]
@@ -167,7 +167,7 @@ class Reader:
         return [*carry, *ys]
 
 
-_RULES: dict[str, Callable[..., list[Any] | None]] = {
+_RULES: dict[str, Callable[..., Sequence[Readable] | None]] = {
     "gather": Reader._gather,
     "jit": Reader._jit,
     "remat2": Reader._checkpoint,
@@ -176,5 +176,5 @@ _RULES: dict[str, Callable[..., list[Any] | None]] = {
 }
 
 
-def _full(x: Any) -> Array:
+def _full(x: object) -> Array:
     return x.full if isinstance(x, Table) else as_array(x)

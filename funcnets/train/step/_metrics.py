@@ -24,7 +24,7 @@ def scalars(metrics: Mapping[str, Any], steps: tuple[int, ...]) -> dict[str, np.
     return {name: np.full(steps, x) for name, x in named_metrics(metrics) if is_scalar(x)}
 
 
-def check_metrics(metrics: Mapping[str, Any]) -> None:
+def check_metrics(metrics: Mapping[str, object]) -> None:
     if "loss" in metrics:
         raise ValueError("The metric 'loss' is the loss's own value. Give yours another name.")
     for name, count in collections.Counter(name for name, _ in named_metrics(metrics)).items():

@@ -52,7 +52,7 @@ class Method(NamedTuple):
 
 
 def measure(
-    method: Method, state: State, batch: Any, inference: bool
+    method: Method, state: State, batch: object, inference: bool
 ) -> tuple[dict[str, Any], Any]:
     """The metrics, and the batch's weight if the loss gives one."""
     model = thaw(state.model)
@@ -72,7 +72,7 @@ class Outcome(NamedTuple):
 class Objective:
     """The loss on one batch, traced once."""
 
-    def __init__(self, method: Method, state: State, batch: Any):
+    def __init__(self, method: Method, state: State, batch: object):
         self.state = state
         self.parts = parts = Trainable.of(state.model)
         self.levels, self.groups = survey(parts.plain)
@@ -133,10 +133,10 @@ class Objective:
     ) -> Arguments:
         """Line searches, SAM and the like ask for the extra ones. Other optimisers ignore them."""
 
-        def value_fn(parameters: PyTree, **_: Any) -> Array:
+        def value_fn(parameters: PyTree, **_: object) -> Array:
             return self.whole.evaluate(by_path(parameters))[0]
 
-        def grad_fn(parameters: PyTree, _: Any) -> PyTree:
+        def grad_fn(parameters: PyTree, _: object) -> PyTree:
             return self.shaped(self.differentiate(self.whole, by_path(parameters))[1].values())
 
         grad = self.shaped(gradients.values())
@@ -174,5 +174,5 @@ def _call(method: Method, state: State, model: PyTree, batch: Any) -> Loss:
     return Loss(jnp.asarray(out.value), metrics, out.model, dict(out.extra), out.weight)
 
 
-def _as_pytree(metric: Any) -> Any:
+def _as_pytree(metric: PyTree) -> PyTree:
     return jax.tree.map(_as_pytree, dict(metric)) if isinstance(metric, Mapping) else metric

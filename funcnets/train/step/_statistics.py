@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -92,7 +91,7 @@ def _shown(parts: Trainable, statistics: KeyPath) -> str:
     return f"`model.{next(itertools.chain.from_iterable(names), '')}`"
 
 
-def _statistics(model: PyTree) -> dict[KeyPath, Any]:
+def _statistics(model: PyTree) -> dict[KeyPath, PyTree]:
     nodes = jax.tree.leaves_with_path(model, is_running_state)
     return {path: x for path, x in nodes if is_running_state(x)}
 
@@ -100,7 +99,7 @@ def _statistics(model: PyTree) -> dict[KeyPath, Any]:
 def _in_training(parts: Trainable) -> Iterator[tuple[KeyPath, KeyPath]]:
     """The statistics that should change in a step, each with the layer that they are for."""
 
-    def visit(path: KeyPath, layer: Any) -> Iterator[tuple[KeyPath, KeyPath]]:
+    def visit(path: KeyPath, layer: PyTree) -> Iterator[tuple[KeyPath, KeyPath]]:
         is_part = lambda x: x is not layer and (isinstance(x, eqx.Module) or is_running_state(x))
         for own, node in jax.tree.leaves_with_path(layer, is_part):
             if is_running_state(node):
