@@ -72,10 +72,10 @@ def checked(contenders: dict[str, Callable[[], object]], tolerance: float, first
     return contenders
 
 
-def side_by_side(functions: dict[str, Callable], args, repeats: int, tolerance=1e-4):
+def side_by_side(functions: dict[str, Callable], args, repeats: int, tolerance=1e-4, **options):
     """Times each function under `jax.jit`, having checked that all give the same result."""
     calls = {name: functools.partial(jax.jit(f), *args) for name, f in functions.items()}
-    return warm(checked(calls, tolerance), repeats)
+    return warm(checked(calls, tolerance, **options), repeats)
 
 
 def largest_program():

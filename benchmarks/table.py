@@ -1,9 +1,11 @@
 """The groups of rows, and how a row is written."""
 
 from . import (
+    attention,
     bank,
     convolution,
     decode,
+    experts,
     fixed_point,
     interfaces,
     large,
@@ -40,6 +42,8 @@ GROUPS = {
     "roll": roll.rows,
     "remat": remat.rows,
     "layers": layers.rows,
+    "attention": attention.rows,
+    "experts": experts.rows,
     "conv": convolution.rows,
     "decode": decode.rows,
 }

@@ -144,6 +144,12 @@ FAULTS = {
     "the tape replays from the wrong snapshot": Fault(
         "while_loop", "_tape.py", "self._slots.of(start))", "self._slots.of(start + 1))"
     ),
+    "attention skips a tile in reach": Fault(
+        "attention", "_tiles.py", "// self.keys.size + 1", "// self.keys.size"
+    ),
+    "routing mixes up its examples": Fault(
+        "routing", "_routing.py", "+ rank - first_example[rows]", ""
+    ),
     "frozen layers train": Fault(
         "training", "_trainable.py", "p: ~frozen_layers(x,", "p: True | frozen_layers(x,"
     ),

@@ -1,7 +1,7 @@
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -10,11 +10,22 @@ from jax.nn import initializers
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from ..containers.stack import Stack
-from ..engine import check_key
+from ..engine import check_count, check_key
 from ._cache import KVCache
-from ._common import LECUN_NORMAL, DType, Initializer, optional_dtype, promote, to_rank, widened
+from ._common import LECUN_NORMAL, DType, Initializer, optional_dtype, promote, to_rank
 from ._dropout import Dropout
 from ._linear import Linear
+from ._norm import LayerNorm
+from .attend import (
+    Heads,
+    Reach,
+    attend_at_once,
+    attend_in_tiles,
+    checked_frequencies,
+    rotate,
+    seen,
+    suits_tiles,
+)
 
 
 class MultiHeadAttention(eqx.Module):
@@ -22,7 +33,15 @@ class MultiHeadAttention(eqx.Module):
 
     With `num_kv_heads`, groups of query heads share their keys and values. With `rotary_base`
     (10,000 is usual), queries and keys are rotated by position, pairing feature `i` of a head with
-    feature `i + head_dim / 2`. `dropout_rate` drops attention weights.
+    feature `i + head_dim / 2`. `rotary_frequencies` gives those angles per position in its place.
+
+    With `window`, a query sees only keys less than that far away. Logits are scaled by
+    `logit_scale`, by default `head_dim ** -0.5`, and with `logit_cap` become `cap * tanh(x / cap)`.
+    `normalize_qk` is True for a LayerNorm on each head's queries and keys, or makes another norm
+    from the head's size. `dropout_rate` drops attention weights.
+
+    Long inputs take memory linear in their length. To use another kernel, pass an `attention_fn`
+    that is called as `jax.nn.dot_product_attention` is.
 
     >>> attention = fn.nn.MultiHeadAttention(4, 16, num_kv_heads=2, key=jax.random.key(0))
     >>> attention(jnp.ones((2, 5, 16)), is_causal=True).shape
@@ -34,9 +53,16 @@ class MultiHeadAttention(eqx.Module):
     value: Linear
     out: Linear
     dropout: Dropout
+    query_ln: Callable[[Array], Array] | None
+    key_ln: Callable[[Array], Array] | None
     num_kv_heads: int = eqx.field(static=True)
     head_dim: int = eqx.field(static=True)
     rotary_base: float | None = eqx.field(static=True)
+    rotary_frequencies: tuple[float, ...] | None = eqx.field(static=True)
+    window: int | None = eqx.field(static=True)
+    logit_scale: float | None = eqx.field(static=True)
+    logit_cap: float | None = eqx.field(static=True)
+    attention_fn: Callable[..., Array] | None = eqx.field(static=True)
     dtype: DType = eqx.field(static=True)
     precision: jax.lax.PrecisionLike = eqx.field(static=True)
 
@@ -50,6 +76,12 @@ class MultiHeadAttention(eqx.Module):
         in_kv_features: int | None = None,
         *,
         rotary_base: float | None = None,
+        rotary_frequencies: Sequence[float] | ArrayLike | None = None,
+        window: int | None = None,
+        logit_scale: float | None = None,
+        logit_cap: float | None = None,
+        normalize_qk: bool | Callable[[int], Callable[[Array], Array]] = False,
+        attention_fn: Callable[..., Array] | None = None,
         dropout_rate: float = 0.0,
         broadcast_dropout: bool = True,
         use_bias: bool = True,
@@ -70,8 +102,24 @@ class MultiHeadAttention(eqx.Module):
                 f"multiple of `num_kv_heads`, {kv_heads}."
             )
         dim = width // num_heads
-        if rotary_base is not None and dim % 2:
-            raise ValueError(f"Rotary positions need heads of even size, but theirs is {dim}.")
+        self.rotary_base = rotary_base
+        self.rotary_frequencies = checked_frequencies(rotary_base, rotary_frequencies, dim)
+        if logit_cap is not None and not logit_cap > 0:
+            raise ValueError(f"`logit_cap` must be positive, or None, but is {logit_cap}.")
+        if attention_fn and (logit_cap or dropout_rate or precision):
+            raise ValueError(
+                "`attention_fn` gets no `logit_cap`, `dropout_rate` or `precision`. Leave those "
+                "out, and bind them in the function."
+            )
+        self.window = None if window is None else check_count(window, "window", lowest=1)
+        self.logit_scale = None if logit_scale is None else float(logit_scale)
+        self.logit_cap, self.attention_fn = logit_cap and float(logit_cap), attention_fn
+        norm = cast(Any, normalize_qk)
+        if normalize_qk is True:
+            norm = functools.partial(
+                cast(Any, LayerNorm), use_bias=False, dtype=dtype, param_dtype=param_dtype
+            )
+        self.query_ln, self.key_ln = (norm(dim), norm(dim)) if normalize_qk else (None, None)
         shared: Any = {"use_bias": use_bias, "dtype": dtype, "param_dtype": param_dtype}
         linear = functools.partial(Linear, precision=precision, **shared)
         project = functools.partial(linear, kernel_init=kernel_init, bias_init=bias_init)
@@ -86,7 +134,6 @@ class MultiHeadAttention(eqx.Module):
         self.out = linear((num_heads, dim), out_features or in_features, key=keys[3], **inits)
         self.dropout = Dropout(dropout_rate, broadcast_dims=(0, 1) if broadcast_dropout else ())
         self.num_kv_heads, self.head_dim = kv_heads, dim
-        self.rotary_base = rotary_base
         self.dtype, self.precision = optional_dtype(dtype), precision
 
     def init_cache(self, input_shape: Sequence[int], dtype: DType = None) -> KVCache:
@@ -118,13 +165,15 @@ class MultiHeadAttention(eqx.Module):
         bias: Float[ArrayLike, "*#batch #heads #q #kv"] | None = None,
         is_causal: bool = False,
         positions: Int[ArrayLike, "*#batch q"] | None = None,
+        segment_ids: Int[ArrayLike, "*#batch q"] | None = None,
         cache: KVCache | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Any:
         """Attends from `inputs_q` to `inputs_k`, or without it to itself.
 
         Attention goes where `mask` is true, and `bias` is added to the logits. `positions` are for
-        rotary self-attention; by default they count from the start of the sequence.
+        rotary self-attention; by default they count from the start of the sequence. Given
+        `segment_ids`, a token sees only those with its own id.
 
         With a `cache`, the inputs continue its sequence causally, the result is `(y, cache)`, and
         the last axis of `mask` and `bias` is the cache's `max_length`.
@@ -133,9 +182,15 @@ class MultiHeadAttention(eqx.Module):
             inputs_k, cache = None, inputs_k
         if isinstance(inputs_k, Stack) or isinstance(cache, Stack):
             raise TypeError("Each layer needs its own cache: use `stack.thread(x, caches)`.")
-        if inputs_k is not None and (cache is not None or positions is not None):
+        for_self = cache, positions, segment_ids, self.window
+        if inputs_k is not None and any(x is not None for x in for_self):
             raise ValueError(
-                "`cache` and `positions` are for self-attention. Leave `inputs_k` out."
+                "`cache`, `positions`, `segment_ids` and `window` are for self-attention. Leave "
+                "`inputs_k` out."
+            )
+        if cache is not None and segment_ids is not None:
+            raise ValueError(
+                "A cache holds one sequence for each example. Leave `segment_ids` out."
             )
         inputs_k = inputs_q if inputs_k is None else inputs_k
         inputs_v = inputs_k if inputs_v is None else inputs_v
@@ -149,57 +204,77 @@ class MultiHeadAttention(eqx.Module):
                 f"`is_causal` cannot tell how {length} queries line up with {k.shape[-3]} keys. "
                 "Pass a `mask`, or to continue a sequence, a `cache`."
             )
-        if positions is not None:
-            _check_positions(jnp.shape(positions), (*batch, length), self.rotary_base)
-        start = 0 if cache is None else cache.index
-        if self.rotary_base is not None:
-            q, k = (_rotate(x, start, positions, self.rotary_base) for x in (q, k))
-        if cache is not None:
-            cache = cache.append(k, v)
-
-        logits_shape = *batch, heads, length, k.shape[-3] if cache is None else cache.max_length
-        flat = lambda x: jax.lax.collapse(x[None], 0, len(batch) + 1)
-        mask, bias = (
-            _per_logit(x, name, logits_shape) for x, name in ((mask, "mask"), (bias, "bias"))
-        )
-        mask = None if mask is None else mask.astype(bool)
-        if cache is None and not self.dropout.is_active and self.precision is None:
-            y = jax.nn.dot_product_attention(
-                flat(q), flat(k), flat(v), bias, mask, is_causal=is_causal
+        if self.query_ln is not None and self.key_ln is not None:
+            q, k = self.query_ln(q).astype(v.dtype), self.key_ln(k).astype(v.dtype)
+        start = jnp.int32(0) if cache is None else cache.index
+        if self.rotary_base is not None or self.rotary_frequencies is not None:
+            given = None if positions is None else _per_token(positions, "positions", q.shape[:-2])
+            at = lambda x: start + jnp.arange(x.shape[-3]) if given is None else given
+            q, k = (rotate(x, at(x), self.rotary_base, self.rotary_frequencies) for x in (q, k))
+        elif positions is not None:
+            raise ValueError(
+                "`positions` are for rotary attention. Build the layer with `rotary_base=`."
             )
+        flat = lambda x: jax.lax.collapse(x[None], 0, len(batch) + 1)
+        if cache is None:
+            k, v = (jnp.swapaxes(flat(x), 1, 2) for x in (k, v))
         else:
-            if is_causal or cache is not None:
-                past = jnp.arange(logits_shape[-1])[None] <= start + jnp.arange(length)[:, None]
-                mask = past[None, None] if mask is None else mask & past[None, None]
-            kv = (cache.key, cache.value) if cache else (jnp.swapaxes(x, -2, -3) for x in (k, v))
-            k, v = (flat(x).astype(q.dtype) for x in kv)
-            y = self._attend(flat(q), k, v, mask, bias, key)
-        y = self.out(y.reshape(q.shape))
+            cache = cache.append(k, v)
+            k, v = (flat(x).astype(q.dtype) for x in (cache.key, cache.value))
+
+        logits_shape = *batch, heads, length, k.shape[-2]
+        mask, bias = _per_logit(mask, "mask", logits_shape), _per_logit(bias, "bias", logits_shape)
+        mask, ids = None if mask is None else mask.astype(bool), None
+        if segment_ids is not None:
+            ids = _per_token(segment_ids, "segment_ids", (*batch, length)).reshape(-1, length)
+        inputs = _Inputs(flat(q), k, v, bias, mask, ids, start)
+        y = self.out(self._attend(inputs, is_causal, cache is not None, key).reshape(q.shape))
         return y if cache is None else (y, cache)
 
     def _attend(
-        self,
-        q: Float[Array, "batch q heads dim"],
-        k: Float[Array, "batch kv_heads kv dim"],
-        v: Float[Array, "batch kv_heads kv dim"],
-        mask: Array | None,
-        bias: Array | None,
-        key: PRNGKeyArray | None,
+        self, x: "_Inputs", is_causal: bool, is_cached: bool, key: PRNGKeyArray | None
     ) -> Float[Array, "batch q heads dim"]:
-        """What `jax.nn.dot_product_attention` lacks: dropout, precision and the cache's layout."""
-        batch, length, heads, dim = q.shape
-        wide = widened(q.dtype)
-        einsum = functools.partial(jnp.einsum, precision=self.precision)
-        grouped = jnp.swapaxes(q, 1, 2).reshape(batch, self.num_kv_heads, -1, dim)
-        logits = einsum("bhqd,bhkd->bhqk", grouped, k, preferred_element_type=wide)
-        logits = logits.reshape(batch, heads, length, -1) / math.sqrt(dim)
-        if bias is not None:
-            logits += bias.astype(wide)
-        if mask is not None:
-            logits = jnp.where(mask, logits, jnp.finfo(wide).min)
-        weights = self.dropout(jax.nn.softmax(logits).astype(v.dtype), key=key)
-        y = einsum("bhqk,bhkd->bhqd", weights.reshape(*grouped.shape[:-1], -1), v)
-        return jnp.swapaxes(y.reshape(batch, heads, length, dim), 1, 2)
+        scale = x.q.shape[-1] ** -0.5 if self.logit_scale is None else self.logit_scale
+        reach = Reach(scale, is_causal or is_cached, self.window, self.logit_cap, self.precision)
+        heads, is_long = x.by_head(), suits_tiles(x.q.shape[1], x.k.shape[2])
+        needs_mask = is_cached or self.window is not None or x.segment_ids is not None
+        needs_ours = self.dropout.is_active or self.precision or self.logit_cap
+        if self.attention_fn or not (is_long or needs_mask or needs_ours):
+            mask = jax.lax.collapse(seen(reach, heads), 1, 3) if needs_mask else x.mask
+            options = {"scale": scale, "is_causal": is_causal and not is_cached}
+            kernel = self.attention_fn or jax.nn.dot_product_attention
+            k, v = jnp.swapaxes(x.k, 1, 2), jnp.swapaxes(x.v, 1, 2)
+            return kernel(x.q, k, v, bias=x.bias, mask=mask, **options)
+        y = (attend_in_tiles if is_long else attend_at_once)(reach, heads, self.dropout, key)
+        return jnp.swapaxes(jax.lax.collapse(y, 1, 3), 1, 2)
+
+
+class _Inputs(NamedTuple):
+    """Of attention, with one batch axis."""
+
+    q: Float[Array, "batch q heads dim"]
+    k: Float[Array, "batch kv_heads kv dim"]
+    v: Float[Array, "batch kv_heads kv dim"]
+    bias: Float[Array, "#batch #heads #q #kv"] | None
+    mask: Bool[Array, "#batch #heads #q #kv"] | None
+    segment_ids: Int[Array, "#batch q"] | None
+    start: Int[Array, ""]  # the first query's position
+
+    def by_head(self) -> Heads:
+        def grouped(x: Any) -> Any:
+            if x is None:
+                return None
+            batch, heads, *rest = x.shape
+            kv_heads = min(heads, self.k.shape[1])
+            return x.reshape(batch, kv_heads, heads // kv_heads, *rest)
+
+        q, k, v, bias, mask = map(
+            grouped, (jnp.swapaxes(self.q, 1, 2), self.k, self.v, self.bias, self.mask)
+        )
+        if self.segment_ids is None:
+            return Heads(q, k, v, bias, mask, None, None, self.start)
+        ids = self.segment_ids[:, None, None]
+        return Heads(q, k, v, bias, mask, ids[..., None], ids[..., None, :], self.start)
 
 
 def _check_sequences(*inputs: PyTree) -> None:
@@ -212,16 +287,14 @@ def _check_sequences(*inputs: PyTree) -> None:
         )
 
 
-def _check_positions(shape: tuple[int, ...], tokens: tuple[int, ...], base: float | None) -> None:
-    if base is None:
+def _per_token(x: ArrayLike, name: str, tokens: tuple[int, ...]) -> Array:
+    if jnp.shape(x) not in (tokens, tokens[-1:]):
+        hint = " From an offset per example, use `offset[..., None] + jnp.arange(length)`."
         raise ValueError(
-            "`positions` are for rotary attention. Build the layer with `rotary_base=`."
+            f"`{name}` has shape {jnp.shape(x)}, but needs one per token: {tokens} or "
+            f"{tokens[-1:]}.{hint if name == 'positions' else ''}"
         )
-    if shape not in (tokens, tokens[-1:]):
-        raise ValueError(
-            f"`positions` has shape {shape}, but needs one per token: {tokens} or {tokens[-1:]}. "
-            "From an offset per example, use `offset[..., None] + jnp.arange(length)`."
-        )
+    return jnp.asarray(x)
 
 
 def _per_logit(x: object, name: str, shape: tuple[int, ...]) -> Array | None:
@@ -249,14 +322,3 @@ def _per_logit(x: object, name: str, shape: tuple[int, ...]) -> Array | None:
     if math.prod(x.shape[:-3]) > 1:
         x = jnp.broadcast_to(x, (*shape[:-3], *x.shape[-3:]))
     return x.reshape(-1, *x.shape[-3:])
-
-
-def _rotate(
-    x: Float[Array, "*batch length heads dim"], start: Any, positions: Any, base: float
-) -> Array:
-    wide, half = widened(x.dtype), x.shape[-1] // 2
-    positions = start + jnp.arange(x.shape[-3]) if positions is None else positions
-    frequencies = to_rank(base ** (-jnp.arange(half, dtype=wide) / half), x.ndim)
-    angles = to_rank(jnp.asarray(positions, wide)[..., None, None], x.ndim) * frequencies
-    cos, sin, (a, b) = jnp.cos(angles), jnp.sin(angles), jnp.split(x.astype(wide), 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)

@@ -20,6 +20,7 @@ from ._assertions import assert_close, tolerance
 from ._check import check_once, settings
 from ._layers import Normalised
 from ._programs import LOOPS, TRANSFORMS, Program
+from ._tiles import Attending, Routing, attendings, attention, routing, routings
 from ._training import (
     OPTIMISERS,
     Run,
@@ -133,6 +134,13 @@ PROPERTIES = {
     "nestings": _programs(None, None, None, dtypes=("float32", "float64", "complex64")),
     "layers": Property(_layer, _layers, [(Normalised, 3, {"remat": True})], _REAL),
     "indices": Property(_indices, lambda: st.integers(-5, 5), [3, -1, -4, 2]),
+    "attention": Property(
+        attention,
+        attendings,
+        [Attending(600, is_causal=True, window=300, mask=(True, False, True, False))],
+        DTYPES[:3],
+    ),
+    "routing": Property(routing, routings, [Routing([150, 0, 1, 17], 3)], _REAL),
     "training": Property(
         frozen_stack,
         lambda: st.tuples(_optimisers(), _freezing()),

@@ -50,7 +50,7 @@ def stacked_type(n: int, kind: Aval) -> Aval:
     return cast(Aval, unmapped_aval(n, 0, kind))
 
 
-def size_in_bytes(types: Iterable[Aval]) -> int:
+def size_in_bytes(types: Iterable[Aval | Array]) -> int:
     return sum(math.prod(t.shape) * t.dtype.itemsize for t in types)
 
 

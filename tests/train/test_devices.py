@@ -183,3 +183,34 @@ def test_two_processes_equal_one_device_and_save_when_one_is_stopped(signal, tmp
     second = "SystemExit" if signal == "SIGTERM" else "KeyboardInterrupt"
     assert stops == [[str(stopped.steps), "SystemExit"], [str(stopped.steps), second]]
     assert stopped.steps >= 7
+
+
+@on_eight_devices
+@pytest.mark.parametrize("how", [*KINDS, "shard_map"])
+def test_long_attention_on_a_split_batch(how):
+    layer, x = fn.nn.MultiHeadAttention(2, 4, key=KEY), normal(0, 4, 520, 4)
+    f = lambda layer, x: layer(x, is_causal=True)
+    gradient = lambda f: jax.jit(jax.value_and_grad(lambda x, layer: jnp.sin(f(layer, x)).sum()))
+    expected = gradient(f)(x, layer)
+    with mesh(KINDS[1] if how == "shard_map" else how):
+        if how == "shard_map":
+            f = jax.shard_map(f, in_specs=(jax.P(), jax.P("d")), out_specs=jax.P("d"))
+        actual = gradient(f)(jax.device_put(x, jax.P("d")), layer)
+    assert_close(jax.device_get(actual), expected, 1e-4)
+
+
+@on_eight_devices
+def test_a_stack_of_mixtures_of_experts_on_a_mesh():
+    def make(key):
+        experts = fn.Bank(lambda key: fn.nn.Linear(64, 64, key=key), list("abcd"), key=key)
+        return fn.nn.Linear(64, 4, key=key), experts
+
+    def mixture(x, layer):
+        scores, chosen = jax.lax.top_k(layer[0](x), 2)
+        return jnp.einsum("nk,nkd->nd", jax.nn.softmax(scores), layer[1](chosen, x))
+
+    loss = lambda stack, x: (fn.fold(mixture, x, stack) ** 2).mean()
+    step = lambda model: fn.Trainer(model, optax.sgd(1.0), loss).step(normal(0, 128, 64))[0].model
+    stack = fn.Stack(make, 2, key=KEY)
+    actual = step(fn.shard(stack, jax.make_mesh((8,), ("d",))))
+    assert_close(jax.device_get(actual), step(stack), 1e-4)

@@ -7,23 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
 
-from ...engine import check_key, key_at, key_first
-from ...tracing import for_each
-from ...tree import assembled, check_index, fingerprint, is_traced, show_path, split
-from ..stack import (
-    Calls,
-    Editor,
-    Stack,
-    call_layer,
-    from_stored,
-    lift_key,
-    make_all,
-    take_layers,
-    update_layer,
-)
+from ...engine import check_key, key_first
+from ...tree import assembled, check_index, fingerprint, is_traced
+from ..stack import Calls, Editor, Stack, call_layer, from_stored, lift_key, make_all, update_layer
 from ._directory import Directory, Id, check_names, make_id, name_code
 from ._groups import Groups, members_of
 from ._padding import mask_padding
+from ._routing import call_each
 
 Entry = TypeVar("Entry")
 BankIndex = str | Id | Int[ArrayLike, "..."]
@@ -105,23 +95,19 @@ class Bank(eqx.Module, Generic[Entry]):
 
             stack([bank[index[i]](x[i], *args, **kwargs) for i in range(len(x))])
 
-        Example `i` gets `fold_in(key, i)`, if its entry takes a `key`.
+        Example `i` gets `fold_in(key, i)`, if its entry takes a `key`. Indices of shape
+        `(examples, k)` give `k` outputs for each example, with that key folded again by `j`.
         """
         group, rows = self._locate(index, single=False)
         stack = self._groups[group]
         if jnp.ndim(rows) == 0:
             return call_layer(self._masked(stack[rows], group, rows), key, x, *args, **kwargs)
-        _check_batch(x, jnp.shape(rows))
         key, args = lift_key(stack, key, args)
-        entries, rebuild = take_layers(stack, rows, self._name())
-        examples, skeleton = split(x)
 
-        def example(arrays: list[Array], row: Array, x: list[Array], i: Array) -> Any:
-            own_key = key_at(key, i)
-            entry = self._masked(rebuild(arrays), group, row)
-            return call_layer(entry, own_key, skeleton.fill(x), *args, **kwargs)
+        def call(entry: Entry, row: Array, x: PyTree, key: PRNGKeyArray | None) -> PyTree:
+            return call_layer(self._masked(entry, group, row), key, x, *args, **kwargs)
 
-        return for_each(example, entries, rows, examples, jnp.arange(jnp.shape(rows)[0]))
+        return call_each(call, stack, rows, x, key, self._name())
 
     def update(
         self,
@@ -244,7 +230,7 @@ class Bank(eqx.Module, Generic[Entry]):
         ):
             index = self.id(index)
         shape = index.shape if isinstance(index, Id) else np.shape(index)
-        if len(shape) > (0 if single else 1):
+        if len(shape) > (0 if single else 2):
             raise TypeError(
                 f"Expected one name, id or position, but got an array of shape {shape}. To send "
                 "each example through its own entry, call `bank(ids, x)` with one id per example."
@@ -324,15 +310,6 @@ def _check_dict(entries: Any) -> Mapping[str, Any]:
             f"A bank takes its entries as a dict by name, not a {type(entries).__name__}."
         )
     return entries
-
-
-def _check_batch(x: PyTree, shape: tuple[int, ...]) -> None:
-    for path, leaf in jax.tree.leaves_with_path(x):
-        if eqx.is_array(leaf) and leaf.shape[:1] != shape:
-            raise ValueError(
-                f"The bank got {shape[0]} ids, but {show_path('x', path)} has shape {leaf.shape}. "
-                "Give one example per id along the first axis, or a single id for the whole batch."
-            )
 
 
 def groups_of(bank: Bank[Entry]) -> tuple[Stack[Entry], ...]:

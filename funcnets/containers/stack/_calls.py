@@ -1,7 +1,7 @@
 """How containers call their layers."""
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 from jaxtyping import PRNGKeyArray, PyTree
@@ -90,3 +90,16 @@ def check_pair(out: object, who: str, expected: str, fix: str) -> tuple[Any, Any
 
 def _method(layer: PyTree, name: str) -> object:
     return getattr(layer, name) if isinstance(layer, Container) else layer
+
+
+class Threaded(NamedTuple):
+    """The `xs` of `Stack.thread`, with names for its error messages."""
+
+    stack: PyTree
+    state: PyTree
+
+
+class Whole(eqx.Module):
+    """Makes a step's output one module, whatever it is."""
+
+    value: PyTree

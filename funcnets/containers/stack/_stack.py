@@ -1,5 +1,5 @@
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar, overload
+from typing import Any, Generic, TypeVar, overload
 
 import equinox as eqx
 import jax
@@ -44,7 +44,16 @@ from ...tree import (
     zip_leaves,
 )
 from ._build import build_layers
-from ._calls import apply_layer, call_layer, lift_key, step_layer, thread_layer, update_layer
+from ._calls import (
+    Threaded,
+    Whole,
+    apply_layer,
+    call_layer,
+    lift_key,
+    step_layer,
+    thread_layer,
+    update_layer,
+)
 from ._edit import Editor, with_layer
 
 Layer = TypeVar("Layer")
@@ -179,7 +188,7 @@ class Stack(Stacked, Generic[Layer]):
                 "`state` is a list as long as the stack, but `thread` slices the arrays in it, not "
                 "the list. Pass `fn.Stack.of(states)` for one state per layer, or else a tuple."
             )
-        x, new = self._scan(step, x, _Threaded(self, state), key)
+        x, new = self._scan(step, x, Threaded(self, state), key)
         is_module = lambda node: isinstance(node, eqx.Module)
         given, returned = (jax.tree.structure(tree, is_module) for tree in (state, new))
         if given != returned:
@@ -279,7 +288,7 @@ class Stack(Stacked, Generic[Layer]):
         x, ys = run_loop(with_keys(step, key), x, inputs, remat=self.remat, unroll=self.unroll)
         return x, as_stacks(ys, inputs)
 
-    def _callees(self) -> list[Any]:
+    def _callees(self) -> list[PyTree]:
         return [reveal(self._layers, lambda floats: floats.values[0])]
 
     def _name(self) -> str:
@@ -294,23 +303,10 @@ class Stack(Stacked, Generic[Layer]):
         return reveal(checked_layers(self), PerLayer.array)
 
 
-class _Threaded(NamedTuple):
-    """The `xs` of `Stack.thread`, with names for its error messages."""
-
-    stack: PyTree
-    state: PyTree
-
-
-class _Output(eqx.Module):
-    """Makes a step's output one module, whatever it is."""
-
-    value: PyTree
-
-
 def from_stored(layers: PyTree, n: int, remat: Remat = False, unroll: int = 1) -> Stack[PyTree]:
     check_options(remat, unroll)
-    options = {"remat": remat, "unroll": unroll}
-    return assembled(Stack, _layers=layers, _length=n, _ranks=ranks(layers), **options)
+    stored = {"_layers": layers, "_length": n, "_ranks": ranks(layers)}
+    return assembled(Stack, **stored, remat=remat, unroll=unroll)
 
 
 def with_layers(stack: Stack[PyTree], layers: PyTree) -> Stack[PyTree]:
@@ -335,9 +331,9 @@ def collect(
 ) -> tuple[PyTree, Stack[PyTree]]:
     """Scans with a stack's options. The outputs, modules or not, come back as one Stack."""
 
-    def wrapped(x: PyTree, inputs: PyTree, **key: PRNGKeyArray) -> tuple[PyTree, _Output]:
+    def wrapped(x: PyTree, inputs: PyTree, **key: PRNGKeyArray) -> tuple[PyTree, Whole]:
         x, y = step(x, inputs, **key)
-        return x, _Output(y)
+        return x, Whole(y)
 
     x, ys = stack._scan(wrapped, x, xs, key)
     return x, with_layers(stack, ys._layers.value)
