@@ -56,7 +56,7 @@ FAULTS = {
         "static", "_xs.py", "runs[::-1] if reverse else runs", "runs"
     ),
     "stale code for another trace": Fault(
-        "stack", "_program.py", "(differentiable, identities, settings)", "(differentiable,)"
+        "stack", "_cache.py", "(differentiable, identities, settings)", "(differentiable,)"
     ),
     "layers share the first one's floats": Fault(
         "stack", "_layers.py", "if len(set(map(repr, values))) == 1 else", "if values else"
@@ -95,7 +95,9 @@ FAULTS = {
         "len(self.members[group])).min",
         "len(self.members[group]) - 1).min",
     ),
-    "examples of a bank share a key": Fault("bank", "_bank.py", "key_at(key, i)", "key"),
+    "examples of a bank share a key": Fault(
+        "bank", "_routing.py", "key_at(key, n // choices)", "key"
+    ),
     "an unused entry moves": Fault(
         "sparse_training", "_entries.py", "gradients[path] != 0, False", "True, False"
     ),

@@ -111,7 +111,9 @@ class MultiHeadAttention(eqx.Module):
                 "`attention_fn` gets no `logit_cap`, `dropout_rate` or `precision`. Leave those "
                 "out, and bind them in the function."
             )
-        self.window = None if window is None else check_count(window, "window", lowest=1)
+        if window is not None:  # positions are added to it in 32 bits
+            window = min(check_count(window, "window", lowest=1), 2**30)
+        self.window = window
         self.logit_scale = None if logit_scale is None else float(logit_scale)
         self.logit_cap, self.attention_fn = logit_cap and float(logit_cap), attention_fn
         norm = cast(Any, normalize_qk)

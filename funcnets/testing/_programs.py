@@ -138,13 +138,7 @@ def _static(
 
 
 def _repeat(
-    p: Program,
-    ours: bool,
-    body: Function,
-    x: Array,
-    w: Array,
-    tag: Tag,
-    outer: PRNGKeyArray,
+    p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Tag, outer: PRNGKeyArray
 ) -> Array:
     step = lambda h, key=outer: body(h + x / 2, w, tag, key)
     options = {"key": outer if p.keyed else None, "reverse": p.reverse, "grad_steps": p.grad_steps}
@@ -156,15 +150,16 @@ def _repeat(
 
 
 def _while(
-    p: Program,
-    ours: bool,
-    body: Function,
-    x: Array,
-    w: Array,
-    tag: Tag,
-    outer: PRNGKeyArray,
+    p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Tag, outer: PRNGKeyArray
 ) -> Array:
-    step = lambda c, key=outer: (c[0] + 1, body(c[1] + x / 2, w, tag + c[0], key))
+    def step(
+        carry: tuple[Tag, Array, Array], key: PRNGKeyArray = outer
+    ) -> tuple[Tag, Array, Array]:
+        # `h` forgets its early steps, but their gradient must show, and does through the sum.
+        i, h, total = carry
+        h = body(h + x / 2, w, tag + i, key)
+        return i + 1, h, total + h / (p.n + 1)
+
     loop = unrolled.while_loop
     if ours:
         loop = functools.partial(while_loop, throw=not p.reverse, remat=p._speed()["remat"])
@@ -172,11 +167,12 @@ def _while(
     result = loop(
         lambda c: c[0] < p._count(tag),
         step,
-        (np.int32(0), x),
+        (np.int32(0), x, 0 * x),
         max_steps=cap,
         key=outer if p.keyed else None,
     )
-    return result.value[1] + jnp.where(result.converged, 0, 0.5).astype(x.dtype)
+    _, h, total = result.value
+    return (h + total) / 2 + jnp.where(result.converged, 0, 0.5).astype(x.dtype)
 
 
 def _fixed_point(

@@ -69,7 +69,7 @@ class Trainer(Core, Generic[Model]):
             )
         if key is not None:
             check_key(key, "`fn.Trainer`")
-        method = Method(optimiser, None, loss, bool(sparse))
+        method = Method(optimiser=optimiser, rates=None, loss=loss, sparse=bool(sparse))
         if isinstance(optimiser, PerLayerOptimiser):
             method = method._replace(optimiser=optimiser.inner, rates=optimiser.rates)
         mesh = mesh_of(model) if mesh is None else automatic(mesh)

@@ -83,6 +83,12 @@ def test_a_cache_continues_the_sequence_with_every_option(how):
     assert_close(jnp.concatenate(parts, 1), layer(x, is_causal=True), 1e-4)
 
 
+@pytest.mark.parametrize("window", [2**31 - 1, 2**63])
+def test_a_huge_window_is_none(how, window):
+    run = lambda window: fn.nn.MultiHeadAttention(2, 8, window=window, key=KEY)(normal(0, 20, 8))
+    assert_close(run(window), run(None))
+
+
 def test_packed_sequences_are_as_if_apart(how):
     layer, x = fn.nn.MultiHeadAttention(2, 8, rotary_base=100.0, key=KEY), normal(0, 20, 8)
     apart = [layer(part, is_causal=True) for part in jnp.split(x, [7])]
