@@ -3,24 +3,25 @@ PYTHON ?= python3
 VENV ?= .venv
 LOCK ?= locks/default.txt
 BIN = $(VENV)/bin
+# Most of a test's time goes to compiling, which is quicker without LLVM's optimisations.
+UNOPTIMISED = XLA_FLAGS=--xla_backend_optimization_level=0
 
 .PHONY: example test quick slow internals loaders lint docs benchmarks install install-loaders lock
 
 example: install
 	$(BIN)/python examples/digits.py
 
-# Most of a test's time goes to compiling, which is quicker without LLVM's optimisations.
 test: install
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m pytest -q -n auto -m "not slow"
+	$(UNOPTIMISED) $(BIN)/python -m pytest -q -n auto -m "not slow" $(TESTS)
 
 quick:
-	FUNCNETS_EXAMPLES=4 $(MAKE) test
+	FUNCNETS_EXAMPLES=3 $(MAKE) test
 
 slow: install
 	$(BIN)/python -m pytest -q -n auto -m slow
 
 internals: install
-	$(BIN)/python -m pytest -q -n auto -m slow tests/testing tests/optim tests/train/test_devices.py
+	$(UNOPTIMISED) $(BIN)/python -m pytest -q -n auto -m slow tests/testing tests/optim tests/train/test_devices.py
 
 # PyPI's PyTorch for Linux brings CUDA. For the CPU build, set PIP_EXTRA_INDEX_URL as pytorch.org says.
 install-loaders:
