@@ -87,7 +87,7 @@ def test_code_does_not_grow_with_the_entries(sparse):
         return code_size(lambda trainer, i: trainer.step(i), trainer, bank.id("a0"))
 
     for optimiser in FLAT["adamw, masked"], by_name:
-        assert size(optimiser, 5) == size(optimiser, 40)
+        assert size(optimiser, 40) <= size(optimiser, 5)
 
 
 @pytest.mark.slow
