@@ -116,3 +116,11 @@ def compile_row(work: str, function: Callable, names, repeats: int, target: str,
         expected = runs[0]["funcnets"][1]
         np.testing.assert_allclose(result, expected, rtol=0, atol=1e-3 * np.abs(expected).max())
     return Row(work, {name: Timing.of([run[name][0] for run in runs]) for name in names}, target)
+
+
+def beside_a_tenth(function: Callable, name: str, n: int, repeats: int):
+    """The timings and the memory from `function(name, size)`, for `n` and a tenth of it."""
+    sizes = {"funcnets": n, f"funcnets with {n // 10:,}": n // 10}
+    sample = lambda: {label: in_fresh_process(function, name, x) for label, x in sizes.items()}
+    runs = [sample() for _ in range(repeats)]
+    return [{label: Timing.of([run[label][i] for run in runs]) for label in sizes} for i in (0, 1)]

@@ -10,7 +10,7 @@ import safetensors.numpy
 
 import funcnets as fn
 
-from .measure import Row, Timing, in_fresh_process, peak_bytes, seconds
+from .measure import Row, beside_a_tenth, peak_bytes, seconds
 
 
 def batches(n):
@@ -61,12 +61,7 @@ def run(name, n):
 
 def rows(repeats):
     for name, (_, n) in WORK.items():
-        sizes = {"funcnets": n, f"funcnets with {n // 10:,}": n // 10}
-        runs = [
-            {k: in_fresh_process(run, name, size) for k, size in sizes.items()}
-            for _ in range(repeats)
-        ]
-        timings = lambda i, runs=runs: {k: Timing.of([x[k][i] for x in runs]) for k in runs[0]}
-        yield Row(name.format(n), timings(0), "0.1x (linear)")
+        times, memory = beside_a_tenth(run, name, n, repeats)
+        yield Row(name.format(n), times, "0.1x (linear)")
         if "batches" in name:
-            yield Row(f"peak memory, {name.format(n)}", timings(1), "1x", "B")
+            yield Row(f"peak memory, {name.format(n)}", memory, "1x", "B")

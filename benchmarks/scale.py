@@ -6,7 +6,7 @@ import optax
 
 import funcnets as fn
 
-from .measure import Row, Timing, in_fresh_process, peak_bytes, seconds
+from .measure import Row, beside_a_tenth, peak_bytes, seconds
 
 X = (8, 16)
 
@@ -47,11 +47,6 @@ def run(name, n):
 
 def rows(repeats):
     for name, (_, n) in WORK.items():
-        sizes = {"funcnets": n, f"funcnets with {n // 10:,}": n // 10}
-        runs = [
-            {k: in_fresh_process(run, name, size) for k, size in sizes.items()}
-            for _ in range(repeats)
-        ]
-        for i, (what, unit) in enumerate([("time", "s"), ("peak memory", "B")]):
-            timings = {label: Timing.of([one[label][i] for one in runs]) for label in sizes}
-            yield Row(f"{what}, {n:,} {name}", timings, "0.1x (linear)", unit)
+        times, memory = beside_a_tenth(run, name, n, repeats)
+        yield Row(f"time, {n:,} {name}", times, "0.1x (linear)")
+        yield Row(f"peak memory, {n:,} {name}", memory, "0.1x (linear)", "B")
