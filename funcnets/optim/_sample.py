@@ -24,10 +24,11 @@ import numpy as np
 import optax
 from jaxtyping import PyTree
 
-from ..tree import fingerprint
+from ..tree import by_path, fingerprint
 from .view import View, has_layers
 
 _DATA = bool, int, float, complex, str, type(None), np.dtype, np.generic, np.ndarray, jax.Array
+_EPSILONS = "eps", "epsilon"
 _OPTAX = "optax._src.", "optax.contrib.", "optax.schedules.", "optax.transforms."
 
 
@@ -41,6 +42,7 @@ class SampleGuard:
     def __init__(self, whole: View):
         self.whole, self.sample = whole, whole
         self._answers: dict[Hashable, PyTree] = {}
+        self.lacks_epsilon = False  # some function that it has rebuilt does
         self._rebuilt: dict[int, Any] = {}
 
     def guarded(self, value: object) -> Any:
@@ -74,6 +76,7 @@ class SampleGuard:
             new = types.FunctionType(f.__code__, f.__globals__, f.__name__, f.__defaults__, cells)
             new.__kwdefaults__ = f.__kwdefaults__
             self._rebuilt[id(f)] = f, functools.update_wrapper(new, f)  # `f` keeps its id taken
+            self.lacks_epsilon |= _lacks_epsilon(f)
             for cell, old in zip(cells, f.__closure__, strict=True):
                 cell.cell_contents = self.guarded(old.cell_contents)
         return self._rebuilt[id(f)][1]
@@ -112,10 +115,21 @@ def _needs_several_arguments(f: Callable[..., object]) -> bool:
     return sum(p.default is p.empty for p in named) > 1
 
 
-def is_optax(optimiser: optax.GradientTransformation) -> bool:
-    """Whether all its code is Optax's own, but for masks and schedules."""
+def _lacks_epsilon(f: types.FunctionType) -> bool:
+    cells = zip(f.__code__.co_freevars, f.__closure__ or (), strict=True)
+    epsilons = [cell.cell_contents for name, cell in cells if name in _EPSILONS]
+    is_positive = lambda x: isinstance(x, (int, float)) and x > 0
+    # A trust ratio has none by default, and tests for zero itself.
+    return not all(map(is_positive, epsilons)) and "trust_ratio" not in f.__qualname__
+
+
+def keeps_finite(optimiser: optax.GradientTransformation, state: optax.OptState) -> bool:
+    """Whether it is Optax's own, but for masks and schedules, and its epsilons are positive."""
+    guard = SampleGuard(View((), {}))
     try:
-        SampleGuard(View((), {})).guarded(optimiser.update)
+        guard.guarded(optimiser.update)
     except (NeedsEveryLayer, ValueError):  # a function may have no signature, or an empty cell
         return False
-    return True
+    # One that is injected may be set to anything while the run goes on.
+    is_injected = lambda path: any(jax.tree_util.DictKey(name) in path for name in _EPSILONS)
+    return not guard.lacks_epsilon and not any(map(is_injected, by_path(state)))

@@ -319,9 +319,8 @@ def _count_nans(arrays: Arrays) -> Array:
 
 def _spoilt(steps: int) -> FloatingPointError:
     return FloatingPointError(
-        f"Before step {steps}, the optimiser made NaN of a finite gradient, as Adam does with "
-        "`eps=0`. That is not saved. Change it, and go on from the checkpoint, or from the trainer "
-        "that `fit` was called on."
+        f"Before step {steps}, the optimiser made NaN of a finite gradient. That is not saved. "
+        "Change it, and go on from the checkpoint, or from the trainer that `fit` was called on."
     )
 
 

@@ -13,6 +13,7 @@ import optax
 import pytest
 
 import funcnets as fn
+from funcnets.optim import keeps_finite
 from funcnets.testing import assert_close
 from funcnets.tree import aligned_empty
 
@@ -167,10 +168,25 @@ def test_a_huge_gradient_that_the_optimiser_clips_is_taken(size):
     assert start.fit([jnp.full(2, 1e30)] * 2, progress=False).model.tolist() == [-2, -2]
 
 
+@pytest.mark.parametrize("adam", [optax.adam, optax.inject_hyperparams(optax.adam)])
+def test_an_optimiser_without_an_epsilon_stops_on_the_last_good_trainer(adam, size):
+    """Without moments, a zero gradient gives 0 / 0."""
+    start = fn.Trainer(jnp.zeros(2), adam(1.0, b1=0.0, b2=0.0, eps=0.0), jnp.vdot, donate=True)
+    with pytest.raises(FloatingPointError, match="step 2") as caught:
+        start.fit([jnp.ones(2), jnp.ones(2), jnp.zeros(2), jnp.ones(2)], progress=False)
+    assert caught.value.trainer.model.tolist() == [-2, -2]
+
+
+@pytest.mark.parametrize("name", ["adamw, masked", "lamb, clipped"])
+def test_the_usual_optimisers_are_decided_from_the_gradient(name):
+    assert keeps_finite(FLAT[name], FLAT[name].init([jnp.ones(2)]))
+
+
 @pytest.mark.parametrize("steps", [1, 3])
 def test_nan_that_optax_makes_of_a_finite_gradient_is_never_returned_or_saved(
-    steps, size, tmp_path
+    steps, size, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr("funcnets.train.step._guard.keeps_finite", lambda *_: True)
     start = fn.Trainer(jnp.zeros(2), optax.adam(0.1, eps=0), lambda w: (w * jnp.arange(2)).sum())
     with pytest.raises(FloatingPointError) as caught:
         start.fit([()] * steps, checkpoint=tmp_path / "run", checkpoint_every=1, progress=False)

@@ -5,7 +5,7 @@ The loss and the running statistics must be finite. The rest depends on the guar
     small     the new parameters are finite. For a small step, that costs next to nothing.
     gradient  the gradient and the optimiser's rates are. This spares a large step two passes over
               its state. Optax's own optimisers then give finite results, if they have an epsilon.
-    result    as `small`, for a large step whose optimiser is not Optax's own, or that is retried.
+    result    as `small`, for a large step with any other optimiser, or that is retried.
 """
 
 import functools
@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, PyTree
 
-from ...optim import is_optax
+from ...optim import keeps_finite
 from ...tracing import Arrays, Trace, scalars_in
 
 Guard = Literal["small", "result", "gradient"]
@@ -31,11 +31,17 @@ class Verdict(NamedTuple):
     guard: Guard
 
 
-def guard_for(optimiser: optax.GradientTransformation, changed: Arrays, is_retry: bool) -> Guard:
+def guard_for(
+    optimiser: optax.GradientTransformation, state: optax.OptState, changed: Arrays, is_retry: bool
+) -> Guard:
     if sum(x.size for x in changed) <= _MOST_IN_SMALL:
         return "small"
     overflows_easily = any(x.dtype == jnp.float16 for x in changed)
-    return "result" if is_retry or overflows_easily or not is_optax(optimiser) else "gradient"
+    return (
+        "result"
+        if is_retry or overflows_easily or not keeps_finite(optimiser, state)
+        else "gradient"
+    )
 
 
 def stay_finite(old: Arrays, new: Arrays) -> Flag:

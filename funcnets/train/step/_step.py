@@ -139,7 +139,7 @@ class _Step:
         """`stepped` if that is finite, and otherwise the rows as they were."""
         old, statistics = self.old, list(self.statistics.values())
         parameters = list(old.parameters.values())
-        guard = guard_for(self.method.optimiser, parameters + statistics, is_retry)
+        guard = guard_for(self.method.optimiser, old.opt_state, parameters + statistics, is_retry)
         taken = jnp.isfinite(self.outcome.value) | (is_retry and self._skips_nan())
         taken &= stay_finite(list(self.old_statistics.values()), statistics)
         if guard != "gradient":
