@@ -67,7 +67,7 @@ def test_no_folder_reads_the_private_members_of_another(folder):
     own = {node.name for node in nodes(folder, ast.FunctionDef)}
     own |= {node.target.id for node in nodes(folder, ast.AnnAssign) if hasattr(node.target, "id")}
     own |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
-    own |= {"_replace", "_asdict", "_fields"}  # of any NamedTuple
+    own |= {"_replace", "_asdict", "_fields", "_make"}  # of any NamedTuple
     read = {node.attr for node in attributes if not is_self(node) and not node.attr.endswith("__")}
     assert {name for name in read if name.startswith("_")} - own == set()
 

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import DTypeLike, PRNGKeyArray, PyTree
 
-from ..tracing import Remat, as_array, check_no_manual_axes, compile_once
+from ..tracing import Remat, as_array, check_no_manual_axes, compile_once, slicing_late
 from ..tree import fingerprint, first_difference, show_path
 from ._execute import Layout, Piece, execute
 from ._failure import as_steps, spoil_outside
 from ._keys import key_at
 from ._options import check_options, check_unrolled
-from ._patches import apply_patch, find_patches
+from ._patches import find_patches
 from ._plan import plan
 from ._steps import Body, Step, trace_runs
 from ._valid import PADDED_REMAT
@@ -69,6 +69,7 @@ def run_loop(
     programs, patches = [step.program for step in steps], {}
     if not padded:
         programs, patches = find_patches(steps, len(inputs.arrays))
+    programs, unsliced = zip(*(slicing_late(p, inputs.arrays) for p in programs), strict=True)
     whole = [k for k, source in enumerate(forwards) if source is None and k not in patches]
     outputs = [(k, dtypes[k]) for k in whole] + [
         (k, None) for p in patches.values() for k in p.parts
@@ -77,13 +78,15 @@ def run_loop(
     layout = Layout(tuple(pieces), tuple(outputs), bool(reverse), unroll)
 
     def loop(consts: Any, carry: PyTree, xs: PyTree, valid: Any) -> Any:
+        consts = [[*(xs[j] for j in js), *own] for js, own in zip(unsliced, consts, strict=True)]
         carry, ys = execute(programs, layout, remat, consts, carry, xs, valid)
         ys = dict(zip(dict(outputs), ys, strict=True))
-        patched = {k: apply_patch(xs[p.source], *map(ys.pop, p.parts)) for k, p in patches.items()}
+        patched = {k: p.apply(xs[p.source], *map(ys.pop, p.parts)) for k, p in patches.items()}
         return carry, ys | patched
 
     args = [step.consts for step in steps], carry, inputs.arrays, valid
-    settings = layout, tuple(patches.items()), fingerprint((remat, unroll))
+    places = tuple((k, patch.source, patch.parts) for k, patch in patches.items())
+    settings = layout, places, unsliced, fingerprint((remat, unroll))
     carry, ys = compile_once(loop, programs, settings, args)(*args)
     if padded:
         carry, ys = spoil_outside((carry, ys), valid, "valid", inputs.length)

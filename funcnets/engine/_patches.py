@@ -10,24 +10,30 @@ from typing import NamedTuple
 import jax
 from jaxtyping import Array
 
-from ..tracing import Overwrite, Program, also_giving, overwrites
+from ..tracing import Equation, Overwrite, Program, also_giving, bind, overwrites
 from ._steps import Step
 
 
 class Patch(NamedTuple):
     source: int  # which array of xs
-    parts: tuple[int, ...]  # which arrays of y hold the new part and its start indices
+    parts: tuple[int, ...]  # which arrays of y hold the new part and where it goes
+    write: Equation
+
+    def apply(self, xs: Array, *parts: Array) -> Array:
+        return jax.vmap(lambda *operands: bind(self.write, *operands)[0])(xs, *parts)
 
 
 def find_patches(steps: Sequence[Step], n_xs: int) -> tuple[list[Program], dict[int, Patch]]:
     """The steps' programs with the parts as further outputs, and by output, its patch."""
     found = [_overwrites_of_xs(step, n_xs) for step in steps]
-    form = lambda write: (write.input, [v.aval for v in write.parts])
+    how = lambda eqn: (eqn.primitive, eqn.params)
+    form = lambda write: (write.input, [v.aval for v in write.parts], how(write.equation))
     programs, patches = [step.program for step in steps], {}
     for k, write in found[0].items():
         if all(k in own and form(own[k]) == form(write) for own in found):
             start = len(programs[0].out_types) - len(steps[0].after.types)
-            patches[k] = Patch(write.input, tuple(range(start, start + len(write.parts))))
+            parts = tuple(range(start, start + len(write.parts)))
+            patches[k] = Patch(write.input, parts, write.equation)
             programs = [
                 also_giving(p, own[k].parts) for p, own in zip(programs, found, strict=True)
             ]
@@ -42,7 +48,3 @@ def _overwrites_of_xs(step: Step, n_xs: int) -> dict[int, Overwrite]:
         for k, write in overwrites(step.program).items()
         if k >= first_y and 0 <= write.input - first_x < n_xs
     }
-
-
-def apply_patch(xs: Array, part: Array, *starts: Array) -> Array:
-    return jax.vmap(jax.lax.dynamic_update_slice)(xs, part, starts)

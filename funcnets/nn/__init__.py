@@ -2,7 +2,6 @@
 
 from ..tree import Statistics
 from ._attention import MultiHeadAttention
-from ._cache import KVCache
 from ._cells import GRUCell, LSTMCell
 from ._conv import Conv, ConvTranspose
 from ._dropout import Dropout
@@ -13,6 +12,7 @@ from ._norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from ._pool import avg_pool, max_pool
 from ._rnn import RNN, Bidirectional
 from ._sequential import Sequential
+from .attend import CrossCache, KVCache
 
 __all__ = [
     "RNN",
@@ -20,6 +20,7 @@ __all__ = [
     "Bidirectional",
     "Conv",
     "ConvTranspose",
+    "CrossCache",
     "Dropout",
     "Embed",
     "GRUCell",

@@ -1,30 +1,36 @@
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.nn import initializers
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from ..containers.stack import Stack
 from ..engine import check_count, check_key
-from ._cache import KVCache
+from ..tree import choose
 from ._common import LECUN_NORMAL, DType, Initializer, optional_dtype, promote, to_rank
 from ._dropout import Dropout
 from ._linear import Linear
 from ._norm import LayerNorm
 from .attend import (
-    Heads,
+    CrossCache,
+    KVCache,
+    Operands,
     Reach,
-    attend_at_once,
-    attend_in_tiles,
+    attend,
+    attend_with_cache,
+    check_fits,
     checked_frequencies,
+    checked_lengths,
+    misshapen,
+    one_batch_axis,
+    per_logit,
+    per_token,
     rotate,
-    seen,
-    suits_tiles,
+    without_padding,
 )
 
 
@@ -141,7 +147,8 @@ class MultiHeadAttention(eqx.Module):
     def init_cache(self, input_shape: Sequence[int], dtype: DType = None) -> KVCache:
         """An empty cache for inputs that add up to `(*batch, max_length, features)`.
 
-        Its dtype is by default the one that the layer computes in.
+        Its dtype is by default the one that the layer computes in. With a `window`, it keeps only
+        that many positions.
 
         >>> fn.nn.MultiHeadAttention(2, 8, key=jax.random.key(0)).init_cache((5, 10, 8)).key.shape
         (5, 2, 10, 4)
@@ -154,13 +161,33 @@ class MultiHeadAttention(eqx.Module):
         # An adapter's arrays are wider than what it computes in.
         projected = getattr(self.key, "dtype", None) or jax.tree.leaves(self.key)[0].dtype
         dtype = dtype or self.dtype or projected
-        empty = lambda: jnp.zeros((*batch, self.num_kv_heads, max_length, self.head_dim), dtype)
-        return KVCache(empty(), empty(), jnp.int32(0))
+        wraps = self.window is not None and self.window < max_length
+        shape = *batch, self.num_kv_heads, self.window if wraps else max_length, self.head_dim
+        key, value = jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
+        return KVCache(key, value, jnp.int32(0), max_length if wraps else None)
+
+    def init_cross_cache(
+        self,
+        inputs_k: Float[ArrayLike, "*batch kv kv_features"],
+        inputs_v: Float[ArrayLike, "*batch kv kv_features"] | None = None,
+    ) -> CrossCache:
+        """The keys and values of another sequence, to attend to in any number of calls.
+
+        >>> attention = fn.nn.MultiHeadAttention(2, 8, key=jax.random.key(0))
+        >>> attention.init_cross_cache(jnp.ones((5, 30, 8))).key.shape
+        (5, 2, 30, 4)
+        """
+        inputs_v = inputs_k if inputs_v is None else inputs_v
+        if jnp.ndim(inputs_k) < 2 or jnp.shape(inputs_k)[:-1] != jnp.shape(inputs_v)[:-1]:
+            raise misshapen(jnp.shape(inputs_k), jnp.shape(inputs_v))
+        k, v = promote(self.dtype, self.key(inputs_k), self.value(inputs_v))
+        k = k if self.key_ln is None else self.key_ln(k).astype(v.dtype)
+        return CrossCache(jnp.swapaxes(k, -2, -3), jnp.swapaxes(v, -2, -3))
 
     def __call__(
         self,
         inputs_q: Float[ArrayLike, "*batch q features"],
-        inputs_k: Float[ArrayLike, "*batch kv kv_features"] | KVCache | None = None,
+        inputs_k: Float[ArrayLike, "*batch kv kv_features"] | KVCache | CrossCache | None = None,
         inputs_v: Float[ArrayLike, "*batch kv kv_features"] | None = None,
         *,
         mask: Bool[ArrayLike, "*#batch #heads #q #kv"] | None = None,
@@ -168,7 +195,8 @@ class MultiHeadAttention(eqx.Module):
         is_causal: bool = False,
         positions: Int[ArrayLike, "*#batch q"] | None = None,
         segment_ids: Int[ArrayLike, "*#batch q"] | None = None,
-        cache: KVCache | None = None,
+        cache: KVCache | CrossCache | None = None,
+        lengths: Int[ArrayLike, "*batch"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Any:
         """Attends from `inputs_q` to `inputs_k`, or without it to itself.
@@ -177,150 +205,96 @@ class MultiHeadAttention(eqx.Module):
         rotary self-attention; by default they count from the start of the sequence. Given
         `segment_ids`, a token sees only those with its own id.
 
-        With a `cache`, the inputs continue its sequence causally, the result is `(y, cache)`, and
-        the last axis of `mask` and `bias` is the cache's `max_length`.
+        With a `cache`, the result is `(y, cache)`. The inputs continue a `KVCache` causally, and
+        the last axis of `mask` and `bias` is its `max_length`. Only each example's first `lengths`
+        inputs do so: the rest are padding, and give zeros. A `CrossCache` stands for `inputs_k`.
         """
-        if isinstance(inputs_k, KVCache):  # as `stack.thread` passes it
+        if isinstance(inputs_k, (KVCache, CrossCache)):  # as `stack.thread` passes it
             inputs_k, cache = None, inputs_k
+        self._check_call(inputs_k, inputs_v, positions, segment_ids, cache, lengths)
+        if len(shape := jnp.shape(inputs_q)) < 2:
+            raise misshapen(shape)
+        *batch, length, _ = shape
+        lengths = checked_lengths(lengths, tuple(batch), length)
+        inputs_q = without_padding(inputs_q, lengths)
+        inputs_k = inputs_q if inputs_k is None else inputs_k
+        q, own = self.query(inputs_q), cache if isinstance(cache, KVCache) else None
+        keys = cache if isinstance(cache, CrossCache) else self.init_cross_cache(inputs_k, inputs_v)
+        q, k, v = promote(self.dtype, q, keys.key, keys.value)
+        if cache is not None:
+            check_fits(cache, batch, self.num_kv_heads, self.head_dim)
+        elif k.shape[:-3] != tuple(batch):
+            raise misshapen(shape, jnp.shape(inputs_k))
+        if is_causal and length != k.shape[-2]:
+            raise ValueError(
+                f"`is_causal` cannot tell how {length} queries line up with {k.shape[-2]} keys. "
+                "Pass a `mask`, or to continue a sequence, a `cache`."
+            )
+        q = q if self.query_ln is None else self.query_ln(q).astype(v.dtype)
+        start = jnp.int32(0) if own is None else own.index
+        q, k = self._rotated(q, k, positions, start)
+
+        shape = *batch, q.shape[-2], length, k.shape[-2] if own is None else own.max_length
+        mask, bias = per_logit(mask, "mask", shape), per_logit(bias, "bias", shape)
+        mask, ids = None if mask is None else mask.astype(bool), None
+        if segment_ids is not None:
+            ids = per_token(segment_ids, "segment_ids", (*batch, length)).reshape(-1, length)
+        x = Operands(*(one_batch_axis(a, 3) for a in (q, k, v)), bias, mask, ids, start.ravel())
+        scale = q.shape[-1] ** -0.5 if self.logit_scale is None else self.logit_scale
+        is_causal = is_causal or own is not None
+        reach = Reach(scale, is_causal, self.window, self.logit_cap, self.precision)
+        if own is None:
+            y = self.out(attend(reach, x, self.dropout, key, self.attention_fn).reshape(q.shape))
+            return y if cache is None else (y, cache)
+        cache = own.append(jnp.swapaxes(k, -2, -3), jnp.swapaxes(v, -2, -3), lengths)
+        y = attend_with_cache(reach, x, own, lengths, self.dropout, key, self.attention_fn)
+        y = without_padding(self.out(y.reshape(q.shape)), lengths)
+        return choose(cache.index > cache.max_length, jnp.full_like(y, jnp.nan), y), cache
+
+    def _check_call(
+        self,
+        inputs_k: object,
+        inputs_v: object,
+        positions: object,
+        segment_ids: object,
+        cache: object,
+        lengths: object,
+    ) -> None:
+        given = lambda *options: any(x is not None for x in options)
         if isinstance(inputs_k, Stack) or isinstance(cache, Stack):
             raise TypeError("Each layer needs its own cache: use `stack.thread(x, caches)`.")
-        for_self = cache, positions, segment_ids, self.window
-        if inputs_k is not None and any(x is not None for x in for_self):
+        is_cross = given(inputs_k) or isinstance(cache, CrossCache)
+        if is_cross and (isinstance(cache, KVCache) or given(positions, segment_ids, self.window)):
             raise ValueError(
-                "`cache`, `positions`, `segment_ids` and `window` are for self-attention. Leave "
-                "`inputs_k` out."
+                "A KVCache, `positions`, `segment_ids` and `window` are for self-attention. Leave "
+                "`inputs_k` out. To cache another sequence's keys, use `init_cross_cache`."
             )
-        if cache is not None and segment_ids is not None:
+        if isinstance(cache, CrossCache) and given(inputs_k, inputs_v):
+            raise ValueError("A CrossCache holds keys and values. Leave those inputs out.")
+        if given(cache) and given(segment_ids):
             raise ValueError(
                 "A cache holds one sequence for each example. Leave `segment_ids` out."
             )
-        inputs_k = inputs_q if inputs_k is None else inputs_k
-        inputs_v = inputs_k if inputs_v is None else inputs_v
-        _check_sequences(inputs_q, inputs_k, inputs_v)
-        q, k, v = promote(
-            self.dtype, self.query(inputs_q), self.key(inputs_k), self.value(inputs_v)
-        )
-        *batch, length, heads, _ = q.shape
-        if is_causal and length != k.shape[-3]:
-            raise ValueError(
-                f"`is_causal` cannot tell how {length} queries line up with {k.shape[-3]} keys. "
-                "Pass a `mask`, or to continue a sequence, a `cache`."
-            )
-        if self.query_ln is not None and self.key_ln is not None:
-            q, k = self.query_ln(q).astype(v.dtype), self.key_ln(k).astype(v.dtype)
-        start = jnp.int32(0) if cache is None else cache.index
-        if self.rotary_base is not None or self.rotary_frequencies is not None:
-            given = None if positions is None else _per_token(positions, "positions", q.shape[:-2])
-            at = lambda x: start + jnp.arange(x.shape[-3]) if given is None else given
-            q, k = (rotate(x, at(x), self.rotary_base, self.rotary_frequencies) for x in (q, k))
-        elif positions is not None:
+        if given(lengths) and not isinstance(cache, KVCache):
+            raise ValueError("`lengths` says how far a KVCache moves on. Without one, use `mask`.")
+        if given(positions) and not given(self.rotary_base, self.rotary_frequencies):
             raise ValueError(
                 "`positions` are for rotary attention. Build the layer with `rotary_base=`."
             )
-        flat = lambda x: jax.lax.collapse(x[None], 0, len(batch) + 1)
-        if cache is None:
-            k, v = (jnp.swapaxes(flat(x), 1, 2) for x in (k, v))
-        else:
-            cache = cache.append(k, v)
-            k, v = (flat(x).astype(q.dtype) for x in (cache.key, cache.value))
 
-        logits_shape = *batch, heads, length, k.shape[-2]
-        mask, bias = _per_logit(mask, "mask", logits_shape), _per_logit(bias, "bias", logits_shape)
-        mask, ids = None if mask is None else mask.astype(bool), None
-        if segment_ids is not None:
-            ids = _per_token(segment_ids, "segment_ids", (*batch, length)).reshape(-1, length)
-        inputs = _Inputs(flat(q), k, v, bias, mask, ids, start)
-        y = self.out(self._attend(inputs, is_causal, cache is not None, key).reshape(q.shape))
-        return y if cache is None else (y, cache)
+    def _rotated(
+        self,
+        q: Float[Array, "*batch q heads dim"],
+        k: Float[Array, "*batch heads kv dim"],
+        positions: ArrayLike | None,
+        start: Int[Array, "*#batch"],
+    ) -> tuple[Array, Array]:
+        if self.rotary_base is None and self.rotary_frequencies is None:
+            return q, k
 
-    def _attend(
-        self, x: "_Inputs", is_causal: bool, is_cached: bool, key: PRNGKeyArray | None
-    ) -> Float[Array, "batch q heads dim"]:
-        scale = x.q.shape[-1] ** -0.5 if self.logit_scale is None else self.logit_scale
-        reach = Reach(scale, is_causal or is_cached, self.window, self.logit_cap, self.precision)
-        heads, is_long = x.by_head(), suits_tiles(x.q.shape[1], x.k.shape[2])
-        needs_mask = is_cached or self.window is not None or x.segment_ids is not None
-        needs_ours = self.dropout.is_active or self.precision or self.logit_cap
-        if self.attention_fn or not (is_long or needs_mask or needs_ours):
-            mask = jax.lax.collapse(seen(reach, heads), 1, 3) if needs_mask else x.mask
-            options = {"scale": scale, "is_causal": is_causal and not is_cached}
-            kernel = self.attention_fn or jax.nn.dot_product_attention
-            k, v = jnp.swapaxes(x.k, 1, 2), jnp.swapaxes(x.v, 1, 2)
-            return kernel(x.q, k, v, bias=x.bias, mask=mask, **options)
-        y = (attend_in_tiles if is_long else attend_at_once)(reach, heads, self.dropout, key)
-        return jnp.swapaxes(jax.lax.collapse(y, 1, 3), 1, 2)
+        def rotated(x: Array) -> Array:
+            at = start[..., None] + to_rank(jnp.arange(x.shape[-3]), start.ndim + 1)
+            at = at if positions is None else per_token(positions, "positions", q.shape[:-2])
+            return rotate(x, at, self.rotary_base, self.rotary_frequencies)
 
-
-class _Inputs(NamedTuple):
-    """Of attention, with one batch axis."""
-
-    q: Float[Array, "batch q heads dim"]
-    k: Float[Array, "batch kv_heads kv dim"]
-    v: Float[Array, "batch kv_heads kv dim"]
-    bias: Float[Array, "#batch #heads #q #kv"] | None
-    mask: Bool[Array, "#batch #heads #q #kv"] | None
-    segment_ids: Int[Array, "#batch q"] | None
-    start: Int[Array, ""]  # the first query's position
-
-    def by_head(self) -> Heads:
-        def grouped(x: Any) -> Any:
-            if x is None:
-                return None
-            batch, heads, *rest = x.shape
-            kv_heads = min(heads, self.k.shape[1])
-            return x.reshape(batch, kv_heads, heads // kv_heads, *rest)
-
-        q, k, v, bias, mask = map(
-            grouped, (jnp.swapaxes(self.q, 1, 2), self.k, self.v, self.bias, self.mask)
-        )
-        if self.segment_ids is None:
-            return Heads(q, k, v, bias, mask, None, None, self.start)
-        ids = self.segment_ids[:, None, None]
-        return Heads(q, k, v, bias, mask, ids[..., None], ids[..., None, :], self.start)
-
-
-def _check_sequences(*inputs: PyTree) -> None:
-    q, k, v = map(jnp.shape, inputs)
-    if min(len(q), len(k)) < 2 or q[:-2] != k[:-2] or k[:-1] != v[:-1]:
-        raise ValueError(
-            "Attention takes inputs of shape (*batch, length, features), with one batch shape and "
-            f"as many keys as values, but got {q}, {k} and {v}. For one token, "
-            "use `x[..., None, :]`."
-        )
-
-
-def _per_token(x: ArrayLike, name: str, tokens: tuple[int, ...]) -> Array:
-    if jnp.shape(x) not in (tokens, tokens[-1:]):
-        hint = " From an offset per example, use `offset[..., None] + jnp.arange(length)`."
-        raise ValueError(
-            f"`{name}` has shape {jnp.shape(x)}, but needs one per token: {tokens} or "
-            f"{tokens[-1:]}.{hint if name == 'positions' else ''}"
-        )
-    return jnp.asarray(x)
-
-
-def _per_logit(x: object, name: str, shape: tuple[int, ...]) -> Array | None:
-    """A mask or bias with exactly one batch axis."""
-    if x is None:
-        return None
-    x = jnp.asarray(x)
-    if jnp.issubdtype(x.dtype, jnp.floating) != (name == "bias"):
-        raise TypeError(
-            f"`{name}` is {x.dtype}. A mask is boolean, true where attention may go: convert a 0/1 "
-            "mask with `mask > 0`. A bias is floating, and is added to the logits."
-        )
-    # With three axes or more, one axis too few would line the batch up with the heads.
-    aligned = x.ndim <= 2 or x.ndim == len(shape)
-    if not aligned or any(
-        n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)
-    ):
-        raise ValueError(
-            f"`{name}` has shape {x.shape}, but must be (queries, keys) or have an axis for each "
-            f"of (*batch, heads, queries, keys), which is {shape}. Use size 1 where it does not "
-            "vary: a padding mask is `real[:, None, None, :]`. With a cache, pad it to "
-            "`max_length`."
-        )
-    x = to_rank(x, len(shape))
-    if math.prod(x.shape[:-3]) > 1:
-        x = jnp.broadcast_to(x, (*shape[:-3], *x.shape[-3:]))
-    return x.reshape(-1, *x.shape[-3:])
+        return rotated(q), jnp.swapaxes(rotated(jnp.swapaxes(k, -2, -3)), -2, -3)

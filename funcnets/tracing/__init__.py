@@ -28,7 +28,7 @@ from ._initialise import (
     vmaps_exactly,
 )
 from ._interpret import AnyJaxpr, Aval, Equation, as_array, bind, interpret, scan_sizes
-from ._op import InAxes, MappedAxis, Op, batch_max, jvp_of, refuse_derivative
+from ._op import InAxes, MappedAxis, Op, batch_max, jvp_of, refuse_derivative, suits_op
 from ._patterns import (
     Overwrite,
     Passing,
@@ -43,4 +43,5 @@ from ._patterns import (
 from ._program import Program, Trace, trace
 from ._remat import Remat, by_default, checkpoint
 from ._rounding import inner_rounding
+from ._shortcuts import by_shortcut, slicing_late
 from ._surroundings import Surroundings, uses_name

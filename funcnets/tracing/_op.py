@@ -82,6 +82,7 @@ class Op:
     # In place of `jvp`: an equal function to differentiate. It is mapped first, since a `cond` that
     # is differentiated and then mapped cannot be transposed.
     smooth: Callable[..., Arrays] | None = None
+    ways: Sequence[Callable[..., Arrays]] = ()  # the branches, if `by_shortcut` made it
 
     def __call__(self, *args: object) -> Arrays:
         return op_p.bind(*args, source=self.source, settings=self.settings, op=self)
@@ -130,6 +131,12 @@ def jvp_of(f: Callable[..., Arrays]) -> JVP:
         return outs, [t if i in reached else None for i, t in enumerate(out_tangents)]
 
     return rule
+
+
+def suits_op(arrays: Sequence[Array]) -> bool:
+    """An Op would lose the types of arrays that are sharded explicitly, or vary over devices."""
+    kinds = map(jax.typeof, arrays)
+    return not any(kind.manual_axis_type.varying or any(kind.sharding.spec) for kind in kinds)
 
 
 def batch_max(x: Array) -> Array:

@@ -76,7 +76,8 @@ class Overwrite(NamedTuple):
     """An output that is an input with a part replaced."""
 
     input: int
-    parts: list[Var | Literal]  # the new part, and where it starts
+    parts: list[Var | Literal]  # the new part, and where it goes
+    equation: JaxprEqn
 
 
 def overwrites(program: Program) -> dict[int, Overwrite]:
@@ -85,10 +86,10 @@ def overwrites(program: Program) -> dict[int, Overwrite]:
     number = {v: i for i, v in enumerate(jaxpr.invars)}
     writes = {}
     for eqn in jaxpr.eqns:
-        if eqn.primitive is primitives.dynamic_update_slice_p:
+        if eqn.primitive in (primitives.dynamic_update_slice_p, primitives.scatter_p):
             target, *parts = eqn.invars
             if isinstance(target, Var) and target in number:
-                writes[eqn.outvars[0]] = Overwrite(number[target], parts)
+                writes[eqn.outvars[0]] = Overwrite(number[target], parts, eqn)
     outputs = enumerate(jaxpr.outvars)
     return {k: writes[v] for k, v in outputs if isinstance(v, Var) and v in writes}
 

@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from ...tracing import Arrays, Op, Sparse, replace, sections, select
+from ...tracing import Arrays, Op, Sparse, replace, sections, select, suits_op
 from ...tree import Skeleton, fingerprint, split
 from ._logits import Heads, Reach
 from ._tiles import Tiling
@@ -27,16 +27,16 @@ from ._tiles import Tiling
 def attend_in_tiles(reach: Reach, x: Heads, dropout: Any, key: PRNGKeyArray | None) -> Array:
     """Equals `attend_at_once`, but for the numbers that dropout draws."""
     arrays, skeleton = split((x, dropout, key if dropout.is_active else None))
-    kind = jax.typeof(x.q)
-    if kind.manual_axis_type.varying or any(kind.sharding.spec):  # an Op would lose those types
-        y, _, total = Tiling(reach, x, dropout, key, is_smooth=True).forward()
+    if suits_op(arrays):
+        y, _, total = Operations(reach, skeleton, arrays).attend()(*arrays)
     else:
-        y, _, total = _Operations(reach, skeleton, arrays).attend()(*arrays)
-    mean = x.v.mean(-2, keepdims=True, dtype=total.dtype).astype(y.dtype)
+        y, _, total = Tiling(reach, x, dropout, key, is_smooth=True).forward()
+    filled = None if x.filled is None else x.filled.mT
+    mean = x.v.mean(-2, keepdims=True, dtype=total.dtype, where=filled).astype(y.dtype)
     return jnp.where(total == 0, mean, y)
 
 
-class _Operations:
+class Operations:
     """The three Ops, for flat arrays that start with `q, k, v` and `bias`."""
 
     def __init__(self, reach: Reach, skeleton: Skeleton, arrays: Arrays):
@@ -52,6 +52,17 @@ class _Operations:
         x, dropout, key = self.skeleton.fill(arrays)
         return Tiling(self.reach, x, dropout, key, is_smooth)
 
+    def forward(self, *arrays: Array) -> Arrays:
+        return self.tiling(arrays).forward()
+
+    def saved(self, primals: Arrays, outputs: Arrays) -> Arrays:
+        """What the tiles' gradient needs of the forward pass."""
+        return outputs
+
+    def with_kernel(self, name: str, run: Callable[..., Arrays], moving: list[bool]) -> Any:
+        """What runs for "attend" or "pull" outside `vmap`, in place of `run`."""
+        return run
+
     def op(self, name: Hashable, run: Callable[..., Arrays], types: Any, **rules: Any) -> Op:
         return Op(run, types, None, (name, self.settings), **rules)
 
@@ -60,25 +71,25 @@ class _Operations:
             moving = [t is not None and i < self.n_differentiable for i, t in enumerate(tangents)]
             outputs = op(*primals)
             if not any(moving):
-                return outputs, [None] * 3
+                return outputs, [None] * len(outputs)
             (tangent,) = self.push(moving)(*primals, *outputs, *select(tangents, moving))
-            return outputs, [tangent, None, None]
+            return outputs, [tangent, *[None] * (len(outputs) - 1)]
 
-        run = lambda *arrays: self.tiling(arrays).forward()
-        op = self.op("attend", run, self.out_types, jvp=jvp)
+        run = self.with_kernel("attend", self.forward, [])
+        op = self.op("attend", run, self.out_types, jvp=jvp, run_example=self.forward)
         return op
 
     def push(self, moving: list[bool]) -> Op:
         """`(*primals, *outputs, *tangents) -> tangent`."""
 
         def run(*args: Array) -> Arrays:
-            primals, _, tangents = sections(args, len(moving), 3)
+            primals, _, tangents = sections(args, len(moving), len(self.out_types))
             f = lambda *values: self.tiling(replace(primals, moving, values), True).forward()
             _, (tangent, _, _) = jax.jvp(f, select(primals, moving), tangents)
             return [tangent]
 
         def transpose(args: Sparse, cotangents: Sparse) -> Sparse:
-            known, tangents = sections(args, len(moving) + 3)
+            known, tangents = sections(args, len(moving) + len(self.out_types))
             if cotangents[0] is None:
                 return [None] * len(args)
             pairs = zip(tangents, self.pull(moving)(*known, *cotangents), strict=True)
@@ -91,11 +102,13 @@ class _Operations:
         types = [t.update(weak_type=False) for t in select(self.types, moving)]
 
         def run(*args: Array, is_smooth: bool = False) -> Arrays:
-            primals, outputs, (cotangent,) = sections(args, len(moving), 3)
+            primals, outputs, (cotangent,) = sections(args, len(moving), len(self.out_types))
             tiling = self.tiling(primals, is_smooth)
-            outputs = tiling.forward() if is_smooth else outputs  # those given have no tangents
+            # The outputs that it is given have no tangents.
+            outputs = tiling.forward() if is_smooth else self.saved(primals, outputs)
             gradient = tiling.backward(outputs, cotangent, with_bias=moving[3])
             pairs = zip(select(gradient, moving[:4]), types, strict=True)
             return [jnp.asarray(x, t.dtype) for x, t in pairs]
 
-        return self.op(("pull", *moving), run, types, smooth=functools.partial(run, is_smooth=True))
+        rules = {"smooth": functools.partial(run, is_smooth=True), "run_example": run}
+        return self.op(("pull", *moving), self.with_kernel("pull", run, moving), types, **rules)

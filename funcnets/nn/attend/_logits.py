@@ -29,7 +29,8 @@ class Heads(NamedTuple):
     mask: Bool[Array, "#batch #heads #group #queries #keys"] | None
     q_segments: Int[Array, "batch 1 1 queries 1"] | None
     k_segments: Int[Array, "batch 1 1 1 keys"] | None
-    offset: Int[Array, ""]  # the first query's position, less the first key's
+    filled: Bool[Array, "#batch 1 1 1 keys"] | None  # which of a cache's slots hold a key
+    offset: Int[Array, "#batch 1 1 1 1"]  # the first query's position, less the first key's
 
 
 def product(reach: Reach, spelling: str, a: Array, b: Array) -> Array:
@@ -57,7 +58,7 @@ def seen(reach: Reach, x: Heads) -> Bool[Array, "#batch #heads #group queries ke
     shape = 1, 1, 1, x.q.shape[-2], x.k.shape[-2]
     query, key = (jax.lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (3, 4))
     back = x.offset + query - key
-    tests = [jnp.ones(shape, bool), x.mask]
+    tests = [jnp.ones(shape, bool), x.mask, x.filled]
     if reach.is_causal:
         tests.append(back >= 0)
     if reach.window is not None:
@@ -72,7 +73,8 @@ def attend_at_once(
 ) -> Float[Array, "batch heads group queries dim"]:
     """A query that sees no key takes the mean of all the values, as in Flax."""
     logits = with_bias(capped_logits(reach, x), x)
-    weights = jax.nn.softmax(jnp.where(seen(reach, x), logits, jnp.finfo(logits.dtype).min))
+    logits = jnp.where(seen(reach, x), logits, jnp.finfo(logits.dtype).min)
+    weights = jax.nn.softmax(logits if x.filled is None else jnp.where(x.filled, logits, -jnp.inf))
     by_head = jax.lax.collapse(weights.astype(x.v.dtype), 1, 3)
     weights = dropout(by_head, key=key).reshape(weights.shape)
     return product(reach, "qk kd qd", weights, x.v).astype(x.q.dtype)

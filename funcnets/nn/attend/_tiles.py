@@ -190,18 +190,19 @@ class Tiling:
 
     def _in_reach(self, at: _Place) -> tuple[ArrayLike, ArrayLike]:
         """The first tile of keys that these queries may see, and the end."""
-        window, first = self.reach.window, self.x.offset + self.queries.start(at.queries)
+        window = self.reach.window
+        first = self._slice(self.x.offset, at, "qk") + self.queries.start(at.queries)
         ahead = 0 if self.reach.is_causal else self.keys.length if window is None else window - 1
-        end = (first + self.queries.size - 1 + ahead) // self.keys.size + 1
-        start = 0 if window is None else jnp.maximum((first - window + 1) // self.keys.size, 0)
+        end = (first.max() + self.queries.size - 1 + ahead) // self.keys.size + 1
+        start = 0 if window is None else ((first.min() - window + 1) // self.keys.size).clip(0)
         return start, jnp.minimum(end, self.keys.tiles)
 
     def _tile(self, at: _Place) -> tuple[Heads, Array]:
-        *arrays, offset = self.x
-        axes = "q", "k", "k", "qk", "qk", "qk", "qk"
-        parts = (a if a is None else self._slice(a, at, own) for a, own in zip(arrays, axes))  # noqa: B905
-        offset += self.queries.start(at.queries) - self.keys.start(at.keys)
-        tile = Heads(*parts, offset)  # pyright: ignore[reportCallIssue]
+        axes = "q", "k", "k", *["qk"] * 6
+        parts = zip(self.x, axes, strict=True)
+        tile = Heads._make(a if a is None else self._slice(a, at, own) for a, own in parts)
+        moved = self.queries.start(at.queries) - self.keys.start(at.keys)
+        tile = tile._replace(offset=tile.offset + moved)
         return tile, seen(self.reach, tile) & self.keys.is_new(at.keys, 4)
 
     def _window(self, a: Array, at: _Place, axes: str) -> tuple[Arrays, list[int]]:
