@@ -17,6 +17,7 @@ from .loops import fold, repeat, scan
 from .loops.fixed_point import Anderson, fixed_point
 from .loops.while_loop import Result, while_loop
 from .optim import freeze, per_layer, unfreeze
+from .porting import export, port
 from .train import Trainer, shard
 from .train.step import Loss
 
@@ -42,12 +43,14 @@ __all__ = [
     "Static",
     "Trainer",
     "bank_id",
+    "export",
     "fixed_point",
     "fold",
     "freeze",
     "load",
     "nn",
     "per_layer",
+    "port",
     "repeat",
     "roll",
     "save",

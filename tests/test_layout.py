@@ -12,8 +12,12 @@ PACKAGE = TESTS.parent / "funcnets"
 FILES = {file: ast.parse(file.read_text()) for file in sorted(PACKAGE.rglob("*.py"))}
 FOLDERS = sorted({file.parent for file in FILES} - {PACKAGE})
 # A folder may import from the rows before its own.
-ROWS = ["tree", "tracing", "engine", "containers", "loops", "nn optim", "checkpoint", "train"]
-ROW = {name: i for i, row in enumerate([*ROWS, "flax testing"]) for name in row.split()}
+ROWS = ["tree", "tracing", "engine", "containers", "loops", "nn optim", "checkpoint"]
+ROW = {
+    name: i
+    for i, row in enumerate([*ROWS, "train porting", "flax testing"])
+    for name in row.split()
+}
 each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda x: str(x.relative_to(PACKAGE)))
 
 

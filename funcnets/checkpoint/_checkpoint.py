@@ -81,7 +81,7 @@ def load(path: str | os.PathLike[str], like: Tree, *, partial: bool = False) -> 
     if partial:
         fix = (
             "Even with `partial`, some name must match, and where one does, so must the shape and "
-            "the dtype. To leave a part out, call `fn.flax.port(like, path, ignore=['head'])`."
+            "the dtype. To leave a part out, call `fn.port(like, path, ignore=['head'])`."
         )
     path = local_path(path, "fn.load(path, like)")
     with opened(path) as checkpoint:
@@ -112,7 +112,7 @@ def filled(
     if partial and (renamed := _partial.renamed(filler, root)):
         raise ValueError(
             f"{path} does not fit `like`: it seems to have some leaves under other names, which "
-            "would be left out. To pair them, use `fn.flax.port(like, path, rules)`."
+            "would be left out. To pair them, use `fn.port(like, path, rules)`."
             f"{listed(renamed)}"
         )
     settings = differing_settings(tree, like)

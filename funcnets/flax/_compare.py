@@ -14,13 +14,21 @@ import numpy as np
 from jaxtyping import PyTree
 
 from .. import nn
+from ..porting import (
+    ForeignPath,
+    Pairing,
+    Ported,
+    Rules,
+    RuleTable,
+    Source,
+    layer_arrays,
+    parts_of,
+    spelling,
+)
 from ..tree import unwrap
 from ._definition import is_linen
-from ._plan import Pairing
-from ._port import Ported, layer_arrays
+from ._port import opened
 from ._record import Observed, RecordedCall, record_flax, record_ours
-from ._rules import Rule, Rules, parts_of
-from ._source import FlaxPath, Source, spelling
 from ._wrap import Wrapped, wrap
 
 _call = lambda model, *args: model(*args)
@@ -54,7 +62,7 @@ def compare(
     model: PyTree,
     original: Any,
     *args: object,
-    rules: Mapping[str, Rule] | None = None,
+    rules: RuleTable | None = None,
     axis: int | Mapping[str, int] = 0,
     ignore: Iterable[str] = (),
     run: Callable[..., object] = _call,
@@ -75,16 +83,17 @@ def compare(
     if is_linen(original) and original.scope is None:
         raise TypeError("A Linen module needs its variables: pass `wrap(module, variables)`.")
     original = original if isinstance(original, Wrapped) else wrap(original)
-    plan = Pairing(model, Source(original), names := Rules(rules, axis), ignore)
+    plan = Pairing(model, Source(opened(original)), names := Rules(rules, axis), ignore)
     plan.check("compare")
     ours = record_ours(eqx.nn.inference_mode(model), lambda model: run(model, *args))
     theirs = record_flax(eqx.nn.inference_mode(original), lambda model: run_flax(model, *args))
 
     known = {spelling(path): path for path in theirs.modules}
     matches = {path: names.match(path, known) for path in ours.modules}
-    twin = {path: known[match.spelling] for path, match in matches.items() if match}
+    twin = {path: known[found[0].spelling] for path, found in matches.items() if len(found) == 1}
     # Only a layer that holds arrays itself is surely the same thing on both sides.
-    owners = {parts_of(name)[:-1]: link.path[1:-1] for name, link in plan.links.items()}
+    whole = ((name, link) for name, link in plan.links.items() if len(link.pieces) == 1)
+    owners = {parts_of(name)[:-1]: link.pieces[0].path[1:-1] for name, link in whole}
     twin |= {
         path: other for path, other in owners.items() if path in twin and other in theirs.modules
     }
@@ -111,11 +120,11 @@ def compare(
 
 
 def _first_divergence(
-    ours: Observed, theirs: Observed, twin: Mapping[FlaxPath, FlaxPath], rtol: float
+    ours: Observed, theirs: Observed, twin: Mapping[ForeignPath, ForeignPath], rtol: float
 ) -> tuple[str | None, str | None]:
     """Pairs the nth call of one of Flax's layers with the nth of ours that stand for it."""
     counts = collections.Counter(twin[call.path] for call in ours.calls if call.path in twin)
-    by_path: dict[FlaxPath, list[tuple[int, RecordedCall]]] = collections.defaultdict(list)
+    by_path: dict[ForeignPath, list[tuple[int, RecordedCall]]] = collections.defaultdict(list)
     for position, call in enumerate(theirs.calls):
         by_path[call.path].append((position, call))
     queues = {path: iter(calls) for path, calls in by_path.items() if len(calls) == counts[path]}
@@ -143,7 +152,7 @@ def _first_divergence(
 
 
 def _unequal_calls(
-    ours: Observed, theirs: Observed, twin: Mapping[FlaxPath, FlaxPath]
+    ours: Observed, theirs: Observed, twin: Mapping[ForeignPath, ForeignPath]
 ) -> str | None:
     own = collections.Counter(twin.get(call.path) for call in ours.calls)
     other = collections.Counter(call.path for call in theirs.calls)
@@ -163,10 +172,13 @@ def _weights(model: PyTree, plan: Pairing, rtol: float) -> Iterator[str]:
                 how = "is the transpose of"
             elif other := next(same, None):
                 how = f"holds what belongs in `{other}`, not"
-            yield f"`{name}` {how} Flax's `{'/'.join(plan.links[name].path)}`"
+            theirs = " and ".join(f"`{'/'.join(x.path)}`" for x in plan.links[name].pieces)
+            yield f"`{name}` {how} Flax's {theirs}"
 
 
-def _settings(ours: Observed, theirs: Observed, twin: Mapping[FlaxPath, FlaxPath]) -> Iterator[str]:
+def _settings(
+    ours: Observed, theirs: Observed, twin: Mapping[ForeignPath, ForeignPath]
+) -> Iterator[str]:
     stacked = collections.defaultdict(list)  # the layers of a stack are one module
     for path in twin:
         stacked[id(ours.modules[path])].append(path)
@@ -204,12 +216,16 @@ def _comparable(name: str, value: Any) -> Any:
 
 
 class _Dropout(NamedTuple):
-    path: FlaxPath
+    path: ForeignPath
     rate: float
-    after: tuple[FlaxPath, int] | None  # Flax's layer that ran last, and how often it has by then
+    after: (
+        tuple[ForeignPath, int] | None
+    )  # Flax's layer that ran last, and how often it has by then
 
 
-def _dropout(ours: Observed, theirs: Observed, twin: Mapping[FlaxPath, FlaxPath]) -> Iterator[str]:
+def _dropout(
+    ours: Observed, theirs: Observed, twin: Mapping[ForeignPath, ForeignPath]
+) -> Iterator[str]:
     """Dropout has no arrays to be paired by, so it is paired by the layer that it follows."""
     sides = _dropouts(ours, twin), _dropouts(theirs, {path: path for path in twin.values()})
     differ = lambda a, b: not (a and b and np.isclose(a.rate, b.rate))
@@ -227,7 +243,7 @@ def _dropout(ours: Observed, theirs: Observed, twin: Mapping[FlaxPath, FlaxPath]
                     yield f"{where or there}, but {'Flax has' if own else 'we have'} none there"
 
 
-def _dropouts(side: Observed, in_flax: Mapping[FlaxPath, FlaxPath]) -> list[_Dropout]:
+def _dropouts(side: Observed, in_flax: Mapping[ForeignPath, ForeignPath]) -> list[_Dropout]:
     found, after, calls = [], None, collections.Counter()
     for call in side.calls:
         module = side.modules[call.path]
@@ -240,7 +256,7 @@ def _dropouts(side: Observed, in_flax: Mapping[FlaxPath, FlaxPath]) -> list[_Dro
     return [x for x in found if x.rate]
 
 
-def _rate(rate: object, path: FlaxPath) -> float:
+def _rate(rate: object, path: ForeignPath) -> float:
     """A stack holds one rate for all its layers, or one for each."""
     rates = np.ravel(getattr(rate, "values", unwrap(rate)))
     layers = [int(part) for part in path if part.isdecimal()]
@@ -262,9 +278,9 @@ def _error(ours: Any, theirs: Any) -> float:
     return min(float(np.abs(ours[finite] - theirs[finite]).max(initial=0)) / float(largest), 1e30)
 
 
-def _ours(path: FlaxPath) -> str:
+def _ours(path: ForeignPath) -> str:
     return f"`{'.'.join(path)}`" if path else "the model"
 
 
-def _theirs(path: FlaxPath) -> str:
+def _theirs(path: ForeignPath) -> str:
     return f"`{'/'.join(path)}`" if path else "model"

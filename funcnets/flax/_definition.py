@@ -41,6 +41,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     key: PRNGKeyArray | None
+    wants_sown: bool = False  # its output is then `(output, sown values)`
 
     def on(self, module: object) -> Any:
         return follow(module, self.route)(*self.args, **self.kwargs)

@@ -84,6 +84,7 @@ class Linen(Definition):
     def _apply(
         self, call: Call, variables: Collections, mutable: list[str], withheld: set[str]
     ) -> Any:
+        from flax.core import DenyList
         from flax.errors import InvalidRngError
 
         given = {} if call.takes(self.unbound, "rngs") else call.kwargs.pop("rngs", {})
@@ -94,10 +95,16 @@ class Linen(Definition):
         rngs = {} if call.key is None else {name: seed(name) for name in self.streams}
         rngs |= given if isinstance(given, Mapping) else {"params": given}
         rngs = {name: x for name, x in rngs.items() if name not in withheld}
+        kept = {*variables, "params", "batch_stats", "cache", "perturbations"}
+        allowed = DenyList(sorted(kept.difference(mutable))) if call.wants_sown else mutable
         # A scan splits streams by name, and Flax tells their names only by missing them.
         while True:
             try:
-                return self.unbound.apply(variables, rngs=rngs, method=call.on, mutable=mutable)
+                out, after = self.unbound.apply(
+                    variables, rngs=rngs, method=call.on, mutable=allowed
+                )
+                sown = {name: x for name, x in after.items() if name not in kept}
+                return (out, sown) if call.wants_sown else out, after
             except InvalidRngError as error:
                 missing = _missing_stream(error)
                 if call.key is None:

@@ -85,6 +85,8 @@ class NNX(Definition):
             out = own.on(module)
             if graph != fingerprint(_split(module)[0]):
                 raise self._not_pure(call, "the attributes")
+            if call.wants_sown:
+                out = out, {"intermediates": nnx.to_pure_dict(nnx.state(module, nnx.Intermediate))}
             return out, collections_of(module)
 
         out, after = run(variables)

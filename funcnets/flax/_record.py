@@ -14,15 +14,14 @@ from jaxtyping import PyTree
 from .. import nn
 from ..checkpoint import map_named
 from ..containers.bank import Bank
+from ..porting import ForeignPath, parts_of
 from ..tree import Container, standing_for, thaw
 from ._definition import is_linen
-from ._rules import parts_of
-from ._source import FlaxPath
 from ._wrap import Wrapped, wrap
 
 
 class RecordedCall(NamedTuple):
-    path: FlaxPath
+    path: ForeignPath
     input: np.ndarray | None
     output: np.ndarray | None
 
@@ -30,7 +29,7 @@ class RecordedCall(NamedTuple):
 class Observed(NamedTuple):
     output: list[tuple[tuple[Any, ...], np.ndarray]]  # each array, with the dict keys on its path
     calls: list[RecordedCall]  # in the order in which they end
-    modules: dict[FlaxPath, Any]
+    modules: dict[ForeignPath, Any]
     padded: bool = False  # the calls are of a run with zeros for an RNN's outputs in the padding
 
 
@@ -98,7 +97,9 @@ class _FlaxCalls:
         self.calls: list[RecordedCall] = []
         self.padded = False
 
-    def finish(self, path: FlaxPath, module: object, args: object, kwargs: Any, out: object) -> Any:
+    def finish(
+        self, path: ForeignPath, module: object, args: object, kwargs: Any, out: object
+    ) -> Any:
         is_rnn = any(c.__name__ == "RNN" and "flax" in c.__module__ for c in type(module).__mro__)
         if is_rnn and kwargs.get("seq_lengths") is not None:
             self.padded, out = True, _without_padding(module, kwargs, out)

@@ -46,6 +46,7 @@ def wrap(
 
     It and its methods are called as before, with `key=` for all random streams. If it has mutable
     collections, by default all but "params", each call returns `(output, itself updated)`.
+    With `sown=True`, a call's output is `(output, what it sowed)`.
     `streams` names the Linen streams that are drawn from only if `has_rng` finds them.
 
     >>> import flax.linen as nn
@@ -138,6 +139,8 @@ class Wrapped(Caller):
             call = call.passing(key=call.key)._replace(key=None if is_data else call.key)
         if call.key is not None:
             check_key(call.key, repr(self._definition))
+        if "sown" in call.kwargs and not call.takes(self.module, "sown"):
+            call = call._replace(wants_sown=bool(call.kwargs.pop("sown")))
         for name in call.kwargs.keys() & {"method", "mutable"}:
             if not call.takes(self.module, name):
                 raise TypeError(

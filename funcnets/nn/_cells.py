@@ -11,7 +11,7 @@ from jax.nn import initializers
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from ..engine import check_key
-from ._common import LECUN_NORMAL, DType, Initializer, optional_dtype
+from ._common import LECUN_NORMAL, DType, Initializer, add_bias, optional_dtype
 from ._linear import Linear
 
 Activation = Callable[[Array], Array]
@@ -134,7 +134,8 @@ class GRUCell(Cell):
     """`cell(h, x) -> (h, h)`.
 
     `dense_i`, which has the bias, and `dense_h` each give the reset gate, the update gate and the
-    candidate, side by side.
+    candidate, side by side. `use_candidate_bias=True` adds a bias to the candidate of `dense_h`, as
+    in Linen and PyTorch. The other options are those of `LSTMCell`.
 
     >>> cell = fn.nn.GRUCell(3, 5, key=jax.random.key(0))
     >>> cell(cell.initialize_carry((2, 3)), jnp.ones((2, 3)))[1].shape
@@ -143,6 +144,23 @@ class GRUCell(Cell):
 
     dense_i: Linear
     dense_h: Linear
+    candidate_bias: Float[Array, " hidden"] | None
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        *,
+        use_candidate_bias: bool = False,
+        key: PRNGKeyArray,
+        **options: Any,
+    ):
+        super().__init__(in_features, hidden_features, key=key, **options)
+        self.candidate_bias = None
+        if use_candidate_bias:
+            draw = options.get("bias_init", initializers.zeros)
+            dtype = self.dense_h.kernel.dtype
+            self.candidate_bias = draw(jax.random.fold_in(key, 2), (hidden_features,), dtype)
 
     def _build(self, from_input: Any, from_hidden: Any, key: PRNGKeyArray) -> None:
         n, keys = 3 * self.hidden_features, jax.random.split(key)
@@ -164,5 +182,7 @@ class GRUCell(Cell):
     def _recur(self, h: Hidden, projected: Array) -> tuple[Hidden, Hidden]:
         from_x, from_h = (jnp.split(a, 3, axis=-1) for a in (projected, self.dense_h(h)))
         reset, keep = (self.gate_fn(from_x[i] + from_h[i]) for i in range(2))
+        if self.candidate_bias is not None:
+            from_h[2] = add_bias(from_h[2], self.candidate_bias.astype(from_h[2].dtype))
         h = keep * h + (1 - keep) * self.activation_fn(from_x[2] + reset * from_h[2])
         return h, h

@@ -29,7 +29,7 @@ _HE_UNIFORM = initializers.he_uniform()
 
 
 class LoRA(eqx.Module):
-    """`base_module(x) + x @ lora_a @ lora_b`: a low-rank correction that starts at zero.
+    """`base_module(x) + scale * x @ lora_a @ lora_b`: a low-rank correction that starts at zero.
 
     >>> key = jax.random.key(0)
     >>> lora = fn.nn.LoRA(4, 2, 8, base_module=fn.nn.Linear(4, 8, key=key), key=key)
@@ -40,6 +40,7 @@ class LoRA(eqx.Module):
     lora_a: Float[Array, "*in rank"]
     lora_b: Float[Array, "rank *out"]
     base_module: Any
+    scale: float = eqx.field(static=True)
     dtype: DType = eqx.field(static=True)
 
     def __init__(
@@ -49,6 +50,7 @@ class LoRA(eqx.Module):
         out_features: Sizes,
         *,
         base_module: Callable[..., Array] | None = None,
+        scale: float = 1.0,
         dtype: DType = None,
         param_dtype: DType = jnp.float32,
         a_initializer: Initializer = _HE_UNIFORM,
@@ -63,14 +65,14 @@ class LoRA(eqx.Module):
         a_key, b_key = jax.random.split(key)
         self.lora_a = draw(a_key, a_initializer, (*ins, rank), (math.prod(ins), rank))
         self.lora_b = draw(b_key, b_initializer, (rank, *outs), (rank, math.prod(outs)))
-        self.base_module = base_module
+        self.base_module, self.scale = base_module, float(scale)
         self.dtype = optional_dtype(dtype)
 
     def __call__(self, x: Float[ArrayLike, "..."]) -> Float[Array, "..."]:
         base, linear = self.base_module, _innermost(self)
         h, a, b = promote(self.dtype, x, self.lora_a, self.lora_b)
         axis = linear.axis if isinstance(linear, Linear) else tuple(range(1 - a.ndim, 0))
-        y = jnp.tensordot(contract(self, h, a, axis, None), b, axes=1)
+        y = jnp.tensordot(contract(self, h, a, axis, None) * self.scale, b, axes=1)
         return y if base is None else y + base(x)
 
 
@@ -80,11 +82,17 @@ def _innermost(layer: PyTree) -> Any:
 
 
 def add_lora(
-    model: Model, rank: int, *, key: PRNGKeyArray, only: Iterable[str] | None = None
+    model: Model,
+    rank: int,
+    *,
+    key: PRNGKeyArray,
+    scale: float = 1.0,
+    only: Iterable[str] | None = None,
 ) -> Model:
     """Wraps each `Linear` of a model in a `LoRA`, inside stacks, banks and rolled lists too.
 
-    `only` limits it to the layers in fields of these names. The model's outputs do not change.
+    `only` limits it to the layers in fields of these names. `scale` multiplies the corrections: it
+    is `alpha / rank` in the usual notation. The model's outputs do not change.
     A layer whose adapter is frozen gets another on top, and one whose adapter trains keeps that.
 
     >>> attention = fn.nn.MultiHeadAttention(2, 8, key=jax.random.key(0))
@@ -110,7 +118,13 @@ def add_lora(
             "param_dtype": widened(linear.kernel.dtype),
         }
         return LoRA(
-            linear.in_features, rank, linear.out_features, base_module=layer, key=key, **dtypes
+            linear.in_features,
+            rank,
+            linear.out_features,
+            base_module=layer,
+            scale=scale,
+            key=key,
+            **dtypes,
         )
 
     adapted = _map_linears(adapt, model, set(), key)
@@ -141,8 +155,10 @@ def merge_lora(model: Model) -> Model:
         if not (isinstance(layer, LoRA) and isinstance(_innermost(layer), Linear)):
             return layer
         base = merge(layer.base_module)
-        change = jnp.tensordot(layer.lora_a, layer.lora_b, axes=1).astype(base.kernel.dtype)
-        return eqx.tree_at(lambda linear: linear.kernel, base, base.kernel + change)
+        change = layer.scale * jnp.tensordot(layer.lora_a, layer.lora_b, axes=1)
+        return eqx.tree_at(
+            lambda linear: linear.kernel, base, base.kernel + change.astype(base.kernel.dtype)
+        )
 
     return _map_linears(merge, model, set(), None)
 

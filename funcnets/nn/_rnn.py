@@ -1,3 +1,4 @@
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -5,14 +6,16 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from ..engine import check_options
+from ..containers.stack import call_layer, check_pair
+from ..engine import check_key, check_options, key_at
 from ..loops import scan
-from ..tracing import Remat
-from ..tree import check_index, is_traced, outline
-from ._cells import Cell
+from ..tracing import Remat, borrow
+from ..tree import Caller, callees_of, check_index, choose, outline
+from ._cells import GRUCell, LSTMCell
 
+Inputs = PyTree[Float[ArrayLike, "*batch time features"]]
 # Below this, one product for all the steps' inputs beats one per step.
 _EFFICIENT_BATCH = 32
 
@@ -22,8 +25,12 @@ class RNN(eqx.Module):
 
     With `return_carry=True` it returns `(carry, outputs)`. With `reverse=True` it reads each
     sequence from its end, and outputs come in the order read, unless `keep_order=True`. A cell is
-    any module with `cell(carry, x) -> (carry, y)` and `initialize_carry(input_shape)`. `remat`
-    and `unroll` are as in `fn.scan`.
+    any module with `cell(carry, x) -> (carry, y)` and `initialize_carry(input_shape)`, or a
+    wrapped Flax cell. `x` and `y` may be pytrees. `remat` and `unroll` are as in `fn.scan`.
+
+        for t in range(time):
+            carry = where(resets[..., t], cell.initialize_carry(input_shape), carry)
+            carry, y[t] = cell(carry, x[..., t, :])  # and key=fold_in(key, t), if it takes one
 
     >>> rnn = fn.nn.RNN(fn.nn.GRUCell(3, 5, key=jax.random.key(0)))
     >>> y = rnn(jnp.ones((2, 4, 3)), seq_lengths=jnp.array([4, 2]))
@@ -43,75 +50,152 @@ class RNN(eqx.Module):
 
     def __call__(
         self,
-        inputs: Float[ArrayLike, "*batch time features"],
+        inputs: Inputs,
         *,
         initial_carry: PyTree = None,
         seq_lengths: Int[ArrayLike, "*batch"] | None = None,
+        resets: Bool[ArrayLike, "*batch time"] | None = None,
+        key: PRNGKeyArray | None = None,
     ) -> Any:
-        """Steps past `seq_lengths` are padding: they give zeros, and reach nothing else."""
-        carry, y = self._run(inputs, initial_carry, seq_lengths, self.reverse)
+        """Steps past `seq_lengths` are padding: they give zeros, and reach nothing else.
+
+        `resets` is true where a new sequence starts. No carry crosses there, in either direction.
+        """
+        carry, y = self._run(inputs, initial_carry, seq_lengths, resets, key, self.reverse)
         if self.reverse and not self.keep_order:
-            y = _flip(y, seq_lengths)
+            axis = len(_leading_axes(self.cell, inputs)) - 1
+            y = jax.tree.map(lambda y: _flip(y, seq_lengths, axis), y)
         return (carry, y) if self.return_carry else y
 
     def _run(
-        self, inputs: PyTree, carry: PyTree, lengths: Any, reverse: bool
-    ) -> tuple[PyTree, Array]:
-        x = jnp.asarray(inputs)
-        if x.ndim < 2 or (lengths is not None and jnp.shape(lengths) != x.shape[:-2]):
-            raise ValueError(
-                "An RNN takes inputs of shape (*batch, time, features) and `seq_lengths` of shape "
-                f"(*batch,), but got {outline(x)} and {outline(lengths)}."
-            )
-        *batch, time, features = x.shape
-        if carry is None:
-            carry = self.cell.initialize_carry((*batch, features))
-        options = {"reverse": reverse, "remat": self.remat, "unroll": self.unroll}
-        xs, step, real = jnp.moveaxis(x, -2, 0), self.cell, None
+        self, inputs: Inputs, carry: PyTree, lengths: Any, resets: Any, key: Any, reverse: bool
+    ) -> tuple[PyTree, PyTree]:
+        cell, (*batch, time) = self.cell, _leading_axes(self.cell, inputs)
+        _check_call((*batch, time), lengths, resets, key)
+        by_time = lambda x: jnp.moveaxis(jnp.asarray(x), len(batch), 0)
+        xs, real, valid, fresh = jax.tree.map(by_time, inputs), None, None, None
+        if carry is None or resets is not None:
+            fresh = _fresh_carry(cell, jax.tree.map(lambda x: x.shape[1:], xs), key)
+        # Our own cells are finite on zeros, and their input's projection can be done beforehand.
+        is_ours = type(cell).__call__ in (LSTMCell.__call__, GRUCell.__call__)
         if lengths is not None:
-            if not is_traced(lengths):
-                check_index(lengths, time + 1, f"`seq_lengths` on {time} steps")
-            if not isinstance(self.cell, Cell):
-                run = lambda carry, xs, n: scan(self.cell, carry, xs, valid=n, **options)
-                for _ in batch:
-                    run = jax.vmap(run, (0, 1, 0))
-                return run(carry, xs, jnp.asarray(lengths))
-            # Our own cells are finite on zeros, so masks suffice, which are faster than `valid=`.
-            n = jnp.asarray(lengths)[None, ..., None]
-            outside = (n < 0) | (n > time)
-            real = (jax.lax.broadcasted_iota(int, (time, *batch, 1), 0) < n) | outside
-            xs = jnp.where(outside, jnp.nan, jnp.where(real, xs, 0))
-        if isinstance(self.cell, Cell) and math.prod(batch) < _EFFICIENT_BATCH:
-            project, step = self.cell._split()
+            lengths = jnp.asarray(check_index(lengths, time + 1, f"`seq_lengths` on {time} steps"))
+            real = jax.lax.broadcasted_iota(int, (time, *batch), 0) < lengths[None]
+            if is_ours:
+                xs = choose(real, xs, 0)
+            else:  # so that each step that runs has a real example
+                valid = lengths.max(initial=0).clip(max=time)
+        if resets is not None:
+            resets = by_time(resets) if real is None else by_time(resets) & real
+            # Backwards, a sequence starts just before the place where the next one does.
+            resets = jnp.roll(resets.at[:1].set(False), -1, 0) if reverse else resets
+        if is_ours and not (isinstance(n := math.prod(batch), int) and n >= _EFFICIENT_BATCH):
+            project, cell = cell._split()
             xs = project(xs)
 
-        def masked(carry: PyTree, inputs: tuple[Array, Array | None]) -> tuple[PyTree, Array]:
-            new, real = step(carry, inputs[0]), inputs[1]
-            keep = lambda new, old: jnp.where(real, new, old)  # pyright: ignore
-            return new if real is None else jax.tree.map(keep, new, (carry, 0))
+        def step(carry: PyTree, inputs: PyTree, key: Any = None) -> tuple[PyTree, PyTree]:
+            x, is_real, is_reset = inputs
+            if is_reset is not None:
+                carry = _each(is_reset, fresh, carry)
+            args = (carry, x) if is_real is None or is_ours else _as_real(is_real, (carry, x))
+            fix = "Return the carry twice, if it is the output too."
+            new, y = check_pair(call_layer(cell, key, *args), "An RNN's cell", "(carry, y)", fix)
+            if is_real is None:
+                return new, y
+            return _each(is_real, (new, y), (carry, jax.tree.map(jnp.zeros_like, y)))
 
-        carry, y = scan(masked, carry, (xs, real), **options)
-        return carry, jnp.moveaxis(y, 0, len(batch))
+        options = {"reverse": reverse, "remat": self.remat, "unroll": self.unroll}
+        start = fresh if carry is None else carry
+        carry, y = scan(step, start, (xs, real, resets), valid=valid, key=key, **options)
+        out = carry, jax.tree.map(lambda y: jnp.moveaxis(y, 0, len(batch)), y)
+        if lengths is None:
+            return out
+        spoil = lambda x: jnp.full_like(x, jnp.nan) if eqx.is_inexact_array(x) else x
+        return _each((lengths < 0) | (lengths > time), jax.tree.map(spoil, out), out)
 
 
-def _flip(y: Array, lengths: object) -> Array:
+def _leading_axes(cell: object, inputs: Inputs) -> tuple[int, ...]:
+    """`(*batch, time)`. A Flax cell says how many axes come after them."""
+    shapes = map(jnp.shape, jax.tree.leaves(inputs))
+    features = getattr(cell, "num_feature_axes", 1)
+    leading = {shape[: len(shape) - features] if len(shape) > features else () for shape in shapes}
+    if len(leading) != 1 or leading == {()}:
+        raise ValueError(
+            "An RNN takes inputs of shape (*batch, time, features), with one batch shape and "
+            f"length, but got {outline(inputs)}. Give an array without features an axis for them: "
+            "`x[..., None]`."
+        )
+    return leading.pop()
+
+
+def _check_call(leading: tuple[int, ...], lengths: Any, resets: Any, key: Any) -> None:
+    if key is not None:
+        check_key(key, "An RNN")
+    if lengths is not None and jnp.shape(lengths) != leading[:-1]:
+        raise ValueError(
+            f"`seq_lengths` must have the shape (*batch,), which is {leading[:-1]}, but is "
+            f"{outline(lengths)}."
+        )
+    if resets is not None and (jnp.shape(resets), jnp.result_type(resets)) != (leading, bool):
+        raise ValueError(
+            f"`resets` must be boolean, of the shape (*batch, time), which is {leading}, but is "
+            f"{outline(resets)}."
+        )
+
+
+def _fresh_carry(cell: Any, input_shape: PyTree, key: PRNGKeyArray | None) -> PyTree:
+    make = cell.initialize_carry
+    if not isinstance(make, Caller):
+        return make(input_shape)
+    # Flax's cells want a key even for zeros: Linen's first, and NNX's as their `rngs`.
+    key, (method,) = jax.random.key(0) if key is None else key, callees_of(make)
+    is_linen = next(iter(inspect.signature(method).parameters)) == "rng"  # pyright: ignore
+    return make(key, input_shape) if is_linen else make(input_shape, key=key)  # pyright: ignore
+
+
+def _each(chosen: Bool[Array, "*batch"], this: PyTree, that: PyTree) -> PyTree:
+    """For each example, `this` where it is chosen and `that` elsewhere."""
+
+    def pick(a: Any, b: Any) -> Array:
+        if jnp.shape(a)[: chosen.ndim] != chosen.shape:
+            raise ValueError(
+                "With `seq_lengths` or `resets`, each array of a carry and an output must start "
+                f"with the batch's axes, {chosen.shape}, but one is {outline(a)}."
+            )
+        return choose(chosen, a, b)
+
+    return jax.tree.map(pick, this, that)
+
+
+def _as_real(is_real: Bool[Array, "*batch"], tree: PyTree) -> PyTree:
+    """Padding takes a real example's values, so that any cell is finite on it."""
+
+    def filled(x: Array) -> Array:
+        rows = jnp.reshape(x, (is_real.size, *jnp.shape(x)[is_real.ndim :]))
+        return borrow(is_real.ravel(), rows).reshape(jnp.shape(x))
+
+    return jax.tree.map(filled, _each(is_real, tree, tree))
+
+
+def _flip(y: Array, lengths: Any, axis: int) -> Array:
     """Reverses the real steps of each sequence, and leaves the padding after them."""
     if lengths is None:
-        return jnp.flip(y, -2)
-    n = jnp.asarray(lengths)[..., None, None]
-    i = jax.lax.broadcasted_iota(int, (*y.shape[:-1], 1), y.ndim - 2)
-    return jnp.take_along_axis(y, jnp.where(i < n, n - 1 - i, i), axis=-2)
+        return jnp.flip(y, axis)
+    n = jax.lax.expand_dims(jnp.asarray(lengths), range(axis, y.ndim))
+    i = jax.lax.broadcasted_iota(int, y.shape[: axis + 1] + (1,) * (y.ndim - axis - 1), axis)
+    return jnp.take_along_axis(y, jnp.where(i < n, n - 1 - i, i), axis)
 
 
-def _concatenate(forward: Array, backward: Array) -> Array:
-    return jnp.concatenate([forward, backward], axis=-1)
+def _concatenate(forward: PyTree, backward: PyTree) -> PyTree:
+    return jax.tree.map(lambda *ys: jnp.concatenate(ys, axis=-1), forward, backward)
 
 
 class Bidirectional(eqx.Module):
     """`Bidirectional(forward_rnn, backward_rnn)` runs one forwards and the other backwards.
 
     `merge_fn(forward, backward)` joins their outputs at each position, by default side by side.
-    `initial_carry`, and the carry that `return_carry=True` gives, are pairs.
+    `initial_carry`, and the carry that `return_carry=True` gives, are pairs. The two get the keys
+    `fold_in(key, 0)` and `fold_in(key, 1)`.
 
     >>> rnn = lambda seed: fn.nn.RNN(fn.nn.LSTMCell(3, 5, key=jax.random.key(seed)))
     >>> both = fn.nn.Bidirectional(rnn(0), rnn(1))
@@ -130,14 +214,16 @@ class Bidirectional(eqx.Module):
 
     def __call__(
         self,
-        inputs: Float[ArrayLike, "*batch time features"],
+        inputs: Inputs,
         *,
         initial_carry: tuple[PyTree, PyTree] = (None, None),
         seq_lengths: Int[ArrayLike, "*batch"] | None = None,
+        resets: Bool[ArrayLike, "*batch time"] | None = None,
+        key: PRNGKeyArray | None = None,
     ) -> Any:
-        first, forward = self.forward_rnn._run(inputs, initial_carry[0], seq_lengths, reverse=False)
-        second, backward = self.backward_rnn._run(
-            inputs, initial_carry[1], seq_lengths, reverse=True
+        (first, forward), (second, backward) = (
+            rnn._run(inputs, initial_carry[i], seq_lengths, resets, key_at(key, i), reverse=i == 1)
+            for i, rnn in enumerate([self.forward_rnn, self.backward_rnn])
         )
         y = self.merge_fn(forward, backward)
         return ((first, second), y) if self.return_carry else y

@@ -339,3 +339,20 @@ def test_inference_mode_reaches_a_submodule_on_its_own(nnx):
     layers = nnx.Sequential(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
     dropout = fn.flax.wrap(nnx.Sequential(layers)).layers[0]
     assert (dropout(X, key=KEY) == 0).any() and (eqx.nn.inference_mode(dropout)(X) == X).all()
+
+
+@pytest.mark.parametrize("normalises", [False, True])
+def test_sown_values_come_back_and_have_gradients(make, normalises):
+    def sown_by(layer, x):
+        out = layer(x, sown=True)
+        y, sown = out[0] if normalises else out
+        [(size,)] = [values["size"] for values in sown.values()]
+        return y, size
+
+    def by_hand(layer):
+        [linear] = [x for x in layer.variables["params"].values() if "kernel" in x]
+        return ((X @ linear["kernel"] + linear["bias"][None]) ** 2).mean()
+
+    stack = fn.Stack(lambda key: make(key, normalises=normalises), 2, key=KEY)
+    ours = lambda stack: fn.scan(lambda x, layer: sown_by(layer, x), X, stack)[1][0]
+    assert_close(*(jax.value_and_grad(f)(stack) for f in (ours, lambda stack: by_hand(stack[0]))))

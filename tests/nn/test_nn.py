@@ -336,3 +336,11 @@ def test_frozen_adapters_get_new_ones_on_top():
     merged = fn.nn.merge_lora(twice := train(twice))
     assert isinstance(merged[0], fn.nn.Linear) and not jnp.allclose(twice(X), once(X))
     assert_close(merged(X), twice(X))
+
+
+def test_loras_scale_multiplies_the_correction():
+    linear, x = fn.nn.Linear(3, 2, key=KEY), normal(0, 4, 3)
+    tuned = fn.nn.add_lora(linear, 2, scale=4, key=KEY)
+    tuned = eqx.tree_at(lambda m: m.lora_b, tuned, normal(1, 2, 2))
+    expected = linear(x) + 4 * x @ tuned.lora_a @ tuned.lora_b
+    assert_close([tuned(x), fn.nn.merge_lora(tuned)(x)], [expected] * 2)

@@ -140,7 +140,7 @@ class _File:
     def __init__(self, path: pathlib.Path, stack: contextlib.ExitStack):
         if not holds_tensors(path) and len(start_of(path)) > 8:
             error = of_another_kind(path, "a safetensors file")
-            error.add_note("Flax's checkpoints are read by `fn.flax.port`.")
+            error.add_note("Flax's checkpoints are read by `fn.port`.")
             raise error
         with damaged(path):
             self._file = stack.enter_context(safetensors.safe_open(path, "numpy"))

@@ -1,4 +1,4 @@
-"""The arrays on Flax's side, whatever holds them."""
+"""The arrays on the other side: a flat dict of tensors, or any tree, such as a train state."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -8,55 +8,61 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..tree import copy_tensor, is_array, is_tensor
-from ._definition import is_linen, is_nnx
-from ._wrap import Wrapped
 
-FlaxPath = tuple[str, ...]
+ForeignPath = tuple[str, ...]
 _FIRST = "params", "batch_stats"
 # What belongs to a run or a sequence, and not to the model.
 _PASSING_COLLECTIONS = "cache", "intermediates", "perturbations"
 _PASSING_LEAVES = "cached_key", "cached_value", "cache_index"
 
 
-def spelling(parts: FlaxPath) -> str:
+def spelling(parts: ForeignPath) -> str:
     """Equal for `layers_0/if` and `layers.0.if_`."""
     while parts[-1:] == ("value",):
         parts = parts[:-1]
-    return "_".join(part.rstrip("_") for part in parts if part)
+    return "_".join(part.rstrip("_").replace(".", "_") for part in parts if part)
 
 
-def is_passing(parts: FlaxPath) -> bool:
+def is_passing(parts: ForeignPath) -> bool:
     is_stream = "rngs" in parts[:-1] and parts[-1] in ("key", "count")
     return is_stream or not set(parts[-1:]).isdisjoint(_PASSING_LEAVES)
 
 
-def flat_parts(names: Collection[Any]) -> dict[Any, FlaxPath]:
+def flat_parts(names: Collection[Any]) -> dict[Any, ForeignPath]:
     """The paths that a flat dict's keys stand for."""
-    separator = "/" if any("/" in name for name in names) else "."
+    separator = _separator(names)
     split = lambda name: name.split(separator) if isinstance(name, str) else map(str, name)
     return {name: tuple(split(name)) for name in names}
+
+
+def _separator(names: Any) -> str:
+    return "/" if any("/" in name for name in names) else "."
 
 
 class Source:
     """`arrays` has every array by its full path. The indexes give paths by `spelling`."""
 
     def __init__(self, source: object):
-        self.arrays: dict[FlaxPath, Any] = {}
-        parts = _parts_in(opened := _all_opened(source))
-        for path, x in jax.tree.leaves_with_path(opened):
+        self.arrays: dict[ForeignPath, Any] = {}
+        parts = _parts_in(source)
+        self.separator = _separator(source) if _is_flat(source) else "/"
+        for path, x in jax.tree.leaves_with_path(source):
             if is_array(x) or is_tensor(x):
                 self.arrays[parts(path)] = x if is_array(x) else copy_tensor(x)
             elif type(x) is int and parts(path)[-1:] == ("step",):
                 self.arrays[parts(path)] = np.asarray(x)
         if not self.arrays:
             raise TypeError(
-                "Expected Flax variables, an NNX module, a train state or a checkpoint's path, "
-                f"but this {type(source).__name__} holds no array."
+                "Expected a checkpoint's path, a dict of tensors, variables or a train state, but "
+                f"this {type(source).__name__} holds no array."
             )
-        self.model: list[tuple[str, FlaxPath]] = []  # in order of preference
-        self.optimiser: dict[str, FlaxPath] = {}  # from "opt_state" on, and "step"
-        self.of_model: list[FlaxPath] = []
+        self.model: list[tuple[str, ForeignPath]] = []  # in order of preference
+        self.optimiser: dict[str, ForeignPath] = {}  # from "opt_state" on, and "step"
+        self.of_model: list[ForeignPath] = []
         self._index()
+
+    def shown(self, path: ForeignPath) -> str:
+        return self.separator.join(part for part in path if part)
 
     def _index(self) -> None:
         holder = self._train_state()
@@ -80,7 +86,7 @@ class Source:
             self.model.append((spelling(path[start:]), path))
         self.start = start
 
-    def _train_state(self) -> FlaxPath | None:
+    def _train_state(self) -> ForeignPath | None:
         """The path of what holds the optimiser's state, if anything does."""
         for path in self.arrays:
             if "opt_state" in path:
@@ -91,7 +97,9 @@ class Source:
         return next((p for p in steps if p or any(q[0] == "params" for q in self.arrays)), None)
 
 
-def _model_root(paths: list[FlaxPath], train_state: FlaxPath | None) -> tuple[FlaxPath, bool]:
+def _model_root(
+    paths: list[ForeignPath], train_state: ForeignPath | None
+) -> tuple[ForeignPath, bool]:
     """Where the model's arrays lie, and whether they are in collections such as "params"."""
     for path in paths:
         if "params" in path[: 1 + len(train_state or ())]:
@@ -106,54 +114,26 @@ def _model_root(paths: list[FlaxPath], train_state: FlaxPath | None) -> tuple[Fl
     return tops.pop() if train_state and len(tops) == 1 else (), False
 
 
-def replaced(like: object, new: Mapping[FlaxPath, object]) -> PyTree:
+def replaced(like: object, new: Mapping[ForeignPath, object]) -> PyTree:
     """`like` with new arrays, by their paths in its Source."""
-    parts = _parts_in(opened := _all_opened(like))
-    tree = jax.tree.map_with_path(lambda path, x: new.get(parts(path), x), opened)
-    return jax.tree.map(_closed, like, tree, is_leaf=_is_module)
+    parts = _parts_in(like)
+    return jax.tree.map_with_path(lambda path, x: new.get(parts(path), x), like)
 
 
-def _all_opened(tree: PyTree) -> PyTree:
-    return jax.tree.map(_opened, tree, is_leaf=_is_module)
+def _is_flat(tree: PyTree) -> bool:
+    is_entry = lambda key, x: isinstance(key, (str, tuple)) and (is_array(x) or is_tensor(x))
+    return isinstance(tree, dict) and all(is_entry(*item) for item in tree.items())
 
 
-def _is_module(x: object) -> bool:
-    return isinstance(x, Wrapped) or is_linen(x) or is_nnx(x)
-
-
-def _parts_in(tree: PyTree) -> Callable[[Any], FlaxPath]:
+def _parts_in(tree: PyTree) -> Callable[[Any], ForeignPath]:
     """A flat dict, as safetensors and PyTorch give, is read as its file would be."""
-    items = tree.items() if isinstance(tree, dict) else [(None, None)]
-    if not all(isinstance(key, (str, tuple)) and (is_array(x) or is_tensor(x)) for key, x in items):
+    if not _is_flat(tree):
         return _parts
     split = flat_parts(tree)
     return lambda path: split[path[0].key]
 
 
-def _parts(path: Any) -> FlaxPath:
+def _parts(path: Any) -> ForeignPath:
     parts = tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
     boxed = path and isinstance(path[-1], jax.tree_util.GetAttrKey) and parts[-1] == "value"
     return parts[:-1] if boxed else parts
-
-
-def _opened(x: Any) -> Any:
-    if isinstance(x, Wrapped):
-        return x.variables
-    if is_linen(x):
-        if x.scope is None:
-            raise TypeError("A Linen module holds no arrays. Pass its variables.")
-        return x.variables
-    if is_nnx(x):
-        from flax import nnx
-
-        return nnx.state(x, nnx.Not(nnx.Any(nnx.RngState, nnx.Cache, nnx.Intermediate)))
-    return x
-
-
-def _closed(like: object, opened: object) -> object:
-    if not is_nnx(like):
-        return opened
-    from flax import nnx
-
-    nnx.update(module := nnx.clone(like), opened)
-    return module

@@ -1,4 +1,4 @@
-"""Reads what Flax programs save, without Flax."""
+"""Reads what other libraries save, without them."""
 
 import functools
 import math
@@ -45,8 +45,21 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     ...     fn.flax.read_checkpoint(path)
     {'params': {'0': array([1.], dtype=float32)}}
     """
-    path = local_path(path, "read_checkpoint(path)")
-    tree = _plain(_read(path), path, 0)
+    tree = read_as_named(path, "read_checkpoint(path)")
+    return _plain(_nested(tree), pathlib.Path(path), 0) if isinstance(tree, Flat) else tree
+
+
+class Flat(dict[str, np.ndarray]):
+    """A safetensors file's tensors."""
+
+
+def read_as_named(path: str | os.PathLike[str], call: str) -> dict[str, Any]:
+    """As `read_checkpoint`, but a safetensors file keeps its flat names."""
+    path = local_path(path, call)
+    tree = _read(path)
+    if isinstance(tree, Flat) and tree:
+        return tree
+    tree = _plain(tree, path, 0)
     has_array = any(isinstance(x, np.ndarray) for x in jax.tree.leaves(tree))
     if not isinstance(tree, dict) or not has_array:
         raise ValueError(f"{path} holds no named arrays. Give the path of a model's checkpoint.")
@@ -86,7 +99,7 @@ def _is_orbax(path: pathlib.Path) -> bool:
 
 
 def _is_step(entry: pathlib.Path) -> bool:
-    """Logs have numbers in their names too, as do orbax_saves that did not finish."""
+    """Logs have numbers in their names too, as do saves that did not finish."""
     if ".orbax-checkpoint-tmp" in entry.name:
         return False
     if entry.is_dir():
@@ -102,7 +115,7 @@ def _msgpack(path: pathlib.Path) -> PyTree:
             return complex(*msgpack.unpackb(data))
         if code not in (_ARRAY, _SCALAR):
             raise ValueError(f"it holds an unknown type, {code}")
-        # (shape, dtype, bytes). Reading just the first two orbax_saves a copy of the third.
+        # (shape, dtype, bytes). Reading just the first two saves a copy of the third.
         (head := msgpack.Unpacker()).feed(data[:1024])
         _, shape, dtype = head.read_array_header(), head.unpack(), jnp.dtype(head.unpack())
         start = head.tell() + {0xC4: 2, 0xC5: 3, 0xC6: 5}[data[head.tell()]]
@@ -119,13 +132,18 @@ def _msgpack(path: pathlib.Path) -> PyTree:
         return msgpack.unpackb(data, ext_hook=extension, strict_map_key=False)
 
 
-def _safetensors(path: pathlib.Path) -> dict[str, Any]:
+def _safetensors(path: pathlib.Path) -> Flat:
     with read_safetensors(path) as checkpoint:
-        tensors, tree = checkpoint.contents([]).tensors, {}
-        for name, (*outer, last) in flat_parts(checkpoint.names).items():
-            node = functools.reduce(_inner, outer[: MAX_FILE_NESTING + 1], tree)
-            node, last = (node[last], "") if last in node else (node, last)
-            node[last] = tensors[name].array
+        tensors = checkpoint.contents([]).tensors
+        return Flat({name: tensors[name].array for name in checkpoint.names})
+
+
+def _nested(flat: Flat) -> dict[str, Any]:
+    tree = {}
+    for name, (*outer, last) in flat_parts(flat).items():
+        node = functools.reduce(_inner, outer[: MAX_FILE_NESTING + 1], tree)
+        node, last = (node[last], "") if last in node else (node, last)
+        node[last] = flat[name]
     return tree
 
 

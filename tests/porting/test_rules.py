@@ -1,0 +1,104 @@
+"""Rules that join and split arrays, on checkpoints that are laid out as PyTorch's."""
+
+import flax.linen as linen
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import funcnets as fn
+from funcnets.testing import assert_close
+
+from ..reference import KEY, import_nnx, normal
+
+X = normal(0, 5, 8)
+TORCH = {"kernel": ("weight", np.transpose)}
+
+
+def tensors(layers, **shapes):
+    rng = np.random.default_rng(0)
+    draw = lambda shape: rng.standard_normal(shape, np.float32)
+    named = ((f"model.h.{i}.{name}", s) for i in range(layers) for name, s in shapes.items())
+    return {name.replace("__", "."): draw(shape) for name, shape in named}
+
+
+def attention(key):
+    return fn.nn.MultiHeadAttention(4, 8, num_kv_heads=2, key=key)
+
+
+def test_a_fused_array_is_split_by_our_sizes_and_joined_again(tmp_path):
+    source = tensors(2, qkv__weight=(16, 8), qkv__bias=(16,), out__weight=(8, 8), out__bias=(8,))
+    safetensors.numpy.save_file(source, tmp_path / "model.safetensors")
+    rules = {"": "model.h", ("query", "key", "value"): "qkv", **TORCH}
+    stack = fn.port(jax.eval_shape(lambda: fn.Stack(attention, 2, key=KEY)), tmp_path, rules)
+    fused = X @ source["model.h.1.qkv.weight"].T + source["model.h.1.qkv.bias"][None]
+    ours = [f(X).reshape(5, -1) for f in (stack[1].query, stack[1].key, stack[1].value)]
+    assert_close(jnp.concatenate(ours, -1), fused)
+    back = fn.export(jax.tree.map(jnp.negative, stack), tmp_path, rules)
+    assert_close(back, {name: -x for name, x in source.items()}, 1e-30)
+    assert {type(x) for x in back.values()} == {np.ndarray}
+
+
+def test_several_arrays_are_joined_and_split_again():
+    source = tensors(3, gate__weight=(4, 8), up__weight=(2, 8))
+    make = lambda key: {"both": fn.nn.Linear(8, 6, use_bias=False, key=key)}
+    rules = {"": "model.h", "both": ["gate", "up"], **TORCH}
+    stack = fn.port(fn.Stack(make, 3, key=KEY), source, rules)
+    parts = [X @ source[f"model.h.2.{name}.weight"].T for name in ("gate", "up")]
+    assert_close(stack[2]["both"](X), jnp.concatenate(parts, -1))
+    assert_close(fn.export(stack, jax.tree.map(np.zeros_like, source), rules), source, 1e-30)
+
+
+def test_a_function_of_several_arrays():
+    source, rules = {"a": np.ones(2), "b": np.arange(2.0)}, {"bias": (["a", "b"], np.add)}
+    assert fn.port({"bias": jnp.zeros(2)}, source, rules)["bias"].tolist() == [1, 2]
+    with pytest.raises(ValueError, match="computes new numbers"):
+        fn.export({"bias": jnp.zeros(2)}, source, rules)
+
+
+def test_linens_gru_goes_native_and_trains_alike():
+    rnn, x = linen.RNN(linen.GRUCell(3, bias_init=jax.nn.initializers.normal(1.0))), X[None]
+    variables = rnn.init(KEY, x)
+    rules = {"dense_i": ["ir", "iz", "in"], "dense_h": ["hr", "hz", "hn"]}
+    rules["candidate_bias"] = "hn/bias"
+    like = fn.nn.RNN(fn.nn.GRUCell(8, 3, use_candidate_bias=True, key=KEY))
+    ours = fn.port(like, variables, rules)
+    gradient = fn.export(jax.grad(lambda m: (m(x) ** 2).sum())(ours), variables, rules)
+    assert_close(gradient, jax.grad(lambda v: (rnn.apply(v, x) ** 2).sum())(variables))
+    assert fn.flax.compare(ours, fn.flax.wrap(rnn, variables), x, rules=rules)
+
+
+def test_nnxs_fused_lstm():
+    nnx = import_nnx()
+    cell, carry = nnx.OptimizedLSTMCell(8, 3, rngs=nnx.Rngs(0)), (X[:, :3], X[:, 3:6])
+    rules = {("ii", "if_", "ig", "io"): "dense_i", ("hi", "hf", "hg", "ho"): "dense_h"}
+    assert_close(fn.flax.port(fn.nn.LSTMCell(8, 3, key=KEY), cell, rules)(carry, X), cell(carry, X))
+
+
+def lines_of(like, source, rules=None):
+    with pytest.raises(ValueError, match="Cannot port") as caught:
+        fn.port(like, source, rules)
+    return str(caught.value).split("\n  ")[1:]
+
+
+def test_a_stacks_leaf_is_listed_once_with_a_plausible_match():
+    source = tensors(30, fc__weight=(4, 8), fc__bias=(4,), norm__weight=(4,), other__weight=(2, 16))
+    like = fn.Stack(lambda key: {"up": fn.nn.Linear(8, 4, key=key)}, 30, key=KEY)
+    kernel, bias, *unused = lines_of(like, source, {"": "model.h"})
+    assert kernel.endswith("perhaps model.h.0.fc.weight (and 29 more like it)")
+    assert bias.endswith("perhaps model.h.0.fc.bias (and 29 more like it)") and len(unused) == 4
+    [misshapen, *_] = lines_of(like, source, {"": "model.h", "up": "fc", "kernel": "weight"})
+    assert misshapen.endswith("`'kernel': ('weight', np.transpose)` (and 29 more like it)")
+
+
+def test_the_hint_for_a_convolution_keeps_height_and_width_apart():
+    like, weight = fn.nn.Conv(2, 4, (3, 3), use_bias=False, key=KEY), np.ones((4, 2, 3, 3))
+    [line] = lines_of(like, {"weight": weight}, {"kernel": "weight"})
+    assert "x.transpose(2, 3, 1, 0)" in line
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 8), (8, 2, 4), (4, 16)])
+def test_only_splitting_an_axis_is_a_reshape(shape):
+    [line] = lines_of({"w": jnp.ones((8, 4, 2))}, {"w": np.ones(shape)})
+    assert line.startswith("misshapen")
