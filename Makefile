@@ -39,7 +39,7 @@ lint: install
 docs: install
 	$(BIN)/mkdocs build --strict
 
-benchmarks:
+benchmarks: install-loaders
 	$(MAKE) install PYTHON=python3.12 VENV=.venv-0.11 LOCK=locks/jax-0.11.txt
 	.venv-0.11/bin/python -m benchmarks $(ROWS)
 

@@ -1,6 +1,6 @@
 """One token through 6 scanned transformer blocks, with a cache of 1,024 positions.
 
-Each sample decodes 128 tokens in one compiled loop. Every library attends over the whole cache.
+Each sample decodes in one compiled loop, until the cache is a quarter full, or full.
 """
 
 import equinox as eqx
@@ -14,7 +14,7 @@ import funcnets as fn
 from .measure import Row, normal, side_by_side
 from .weights import by_name, with_weights
 
-DEPTH, WIDTH, HEADS, POSITIONS, TOKENS = 6, 256, 8, 1024, 128
+DEPTH, WIDTH, HEADS, POSITIONS = 6, 256, 8, 1024
 
 
 def block(layers, x, attend):
@@ -104,9 +104,8 @@ def contenders(batch):
 
 
 def rows(repeats):
-    for batch in 1, 4:
+    for batch, length, target in (1, 256, "4x"), (4, 256, "4x"), (1, 1024, "2x"):
         functions, weights = contenders(batch)
-        tokens = normal(0, TOKENS, batch, 1, WIDTH)
-        timings = side_by_side(functions, (weights, tokens), repeats)
-        per_token = {name: t._replace(median=t.median / TOKENS) for name, t in timings.items()}
-        yield Row(f"decode one token, batch {batch}", per_token, "2x")
+        timings = side_by_side(functions, (weights, normal(0, length, batch, 1, WIDTH)), repeats)
+        per_token = {name: t._replace(median=t.median / length) for name, t in timings.items()}
+        yield Row(f"decode one token of {length:,}, batch {batch}", per_token, target)

@@ -1,6 +1,7 @@
 """Timing: contenders take turns, and each figure is a median with its spread."""
 
 import functools
+import importlib
 import json
 import os
 import pathlib
@@ -13,6 +14,8 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+
+ROOT = pathlib.Path(__file__).parent.parent
 
 
 class Timing(NamedTuple):
@@ -97,14 +100,21 @@ def normal(seed, *shape):
     return jax.device_put(np.random.default_rng(seed).standard_normal(shape, np.float32))
 
 
-def in_fresh_process(function: Callable, *args):
-    """`function(*args)` in a new interpreter that has no compilation cache."""
+def example(name: str):
+    """A module from `examples/`."""
+    sys.path.append(str(ROOT / "examples"))
+    return importlib.import_module(name)
+
+
+def in_fresh_process(function: Callable, *args, torch=False):
+    """`function(*args)` in a new interpreter with no compilation cache, or the one with PyTorch."""
     code = (
         f"import json, jax, {function.__module__} as module; jax.devices(); "
         f"print(json.dumps(module.{function.__name__}(*{args!r})))"
     )
     env = {**os.environ, "JAX_ENABLE_COMPILATION_CACHE": "false"}
-    out = subprocess.check_output([sys.executable, "-c", code], env=env)
+    python = ROOT / ".venv-loaders/bin/python" if torch else sys.executable
+    out = subprocess.check_output([python, "-c", code], env=env)
     return json.loads(out.splitlines()[-1])
 
 

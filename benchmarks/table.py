@@ -7,6 +7,7 @@ from . import (
     decode,
     experts,
     fixed_point,
+    generate,
     interfaces,
     large,
     layers,
@@ -46,6 +47,7 @@ GROUPS = {
     "experts": experts.rows,
     "conv": convolution.rows,
     "decode": decode.rows,
+    "generate": generate.rows,
 }
 
 

@@ -5,11 +5,25 @@ import argparse
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from pretrained import fill, find, read
-from tokenizers import Tokenizer
+import pretrained
+import safetensors.numpy
 
 import funcnets as fn
+
+RULES = {
+    "tokens": "wte",
+    "positions": "wpe",
+    "blocks": "h",
+    "norm": "ln_f",
+    "norm1": "ln_1",
+    "norm2": "ln_2",
+    "attention": "attn",
+    ("query", "key", "value"): "c_attn",
+    "out": "c_proj",
+    "up": "mlp.c_fc",
+    "down": "mlp.c_proj",
+    **dict.fromkeys(["kernel", "embedding", "scale"], "weight"),
+}
 
 
 class Block(eqx.Module):
@@ -84,22 +98,12 @@ def generate(model, prompt, n, temperature=0.0, key=None):
     return eqx.error_if(jnp.moveaxis(tokens, 0, -1), jnp.isnan(x).any(), "A token is out of range.")
 
 
-def load(source="distilbert/distilgpt2"):
-    config, weights = read(source, "gpt2")
-    weights = {name.removeprefix("transformer."): array for name, array in weights.items()}
-    pair = lambda name: [weights[f"{name}.weight"], weights[f"{name}.bias"]]
-
-    def block(i):
-        qkv = zip(
-            *(np.split(array, 3, axis=-1) for array in pair(f"h.{i}.attn.c_attn")), strict=True
-        )
-        rest = (pair(f"h.{i}.{name}") for name in ("attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"))
-        return jax.tree.leaves([pair(f"h.{i}.ln_1"), *qkv, *rest])
-
-    # In the order of the model's fields.
-    blocks = map(np.stack, zip(*map(block, range(config["n_layer"])), strict=True))
-    arrays = [weights["wte.weight"], weights["wpe.weight"], *blocks, *pair("ln_f")]
-    return fill(jax.eval_shape(lambda: GPT2(config, jax.random.key(0))), arrays)
+def load(folder):
+    config = pretrained.configuration(folder, "gpt2")
+    # Some files have a prefix, and some hold each layer's causal mask.
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    tensors = {n.removeprefix("transformer."): x for n, x in tensors.items() if x.ndim in (1, 2)}
+    return fn.port(jax.eval_shape(lambda: GPT2(config, jax.random.key(0))), tensors, RULES)
 
 
 def main():
@@ -110,10 +114,10 @@ def main():
     parser.add_argument("--temperature", type=float, default=0.7)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    tokenizer = Tokenizer.from_file(str(find(args.model, "tokenizer.json"))).compile()
+    tokenizer = pretrained.tokenizer_in(folder := pretrained.find(args.model))
     prompt = jnp.array(tokenizer.encode(args.prompt).ids, int)
     tokens = generate(
-        load(args.model), prompt, args.tokens, args.temperature, jax.random.key(args.seed)
+        load(folder), prompt, args.tokens, args.temperature, jax.random.key(args.seed)
     )
     print(args.prompt + tokenizer.decode(tokens.tolist()))
 

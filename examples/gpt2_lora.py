@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from pretrained import find
-from tokenizers import Tokenizer
+import pretrained
 
 import funcnets as fn
 
@@ -39,11 +38,11 @@ def main():
     parser.add_argument("--steps", type=int, default=25)
     parser.add_argument("--save", type=pathlib.Path, help="where to write the tuned model")
     args = parser.parse_args()
-    tokenizer = Tokenizer.from_file(str(find(args.model, "tokenizer.json"))).compile()
+    tokenizer = pretrained.tokenizer_in(folder := pretrained.find(args.model))
     tokens = np.array(tokenizer.encode(args.text.read_text("utf-8-sig") if args.text else TEXT).ids)
     if len(tokens) < 6:
         parser.error(f"the text has {len(tokens)} tokens, but needs at least 6")
-    model = tune(gpt2.load(args.model), tokens, args.steps)
+    model = tune(gpt2.load(folder), tokens, args.steps)
     if args.save:
         fn.save(args.save, model)
     continued = gpt2.generate(model, jnp.array(tokens[:5]), 15)

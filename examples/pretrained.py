@@ -3,31 +3,30 @@
 import json
 import pathlib
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
-from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+
+FILES = ["config.json", "*_config.json", "tokenizer.json", "chat_template.jinja", "model*.safe*"]
 
 
-def find(source, name):
-    """`source` is a folder, or else a model's name, such as "distilbert/distilgpt2"."""
+def find(source):
+    """The model's folder. `source` is one, or else a name, such as "distilbert/distilgpt2"."""
     folder = pathlib.Path(source).expanduser()
-    return folder / name if folder.is_dir() else pathlib.Path(hf_hub_download(str(source), name))
+    if folder.is_dir():
+        return folder
+    return pathlib.Path(snapshot_download(str(source), allow_patterns=FILES))
 
 
-def read(source, model_type):
-    """The model's configuration, and its weights by name."""
-    config = json.loads(find(source, "config.json").read_bytes())
+def settings(folder, name):
+    return json.loads((folder / f"{name}.json").read_bytes())
+
+
+def configuration(folder, model_type):
+    config = settings(folder, "config")
     if config.get("model_type") != model_type:
-        raise ValueError(f"{source} is a {config.get('model_type')!r} model, not {model_type!r}.")
-    return config, load_file(find(source, "model.safetensors"))
+        raise ValueError(f"{folder} has a {config.get('model_type')!r} model, not {model_type!r}.")
+    return config
 
 
-def fill(shapes, arrays):
-    """A model from its shapes, as `jax.eval_shape` gives them, and its arrays in order."""
-    slots, rest = eqx.partition(shapes, lambda x: isinstance(x, jax.ShapeDtypeStruct))
-    slots, treedef = jax.tree.flatten(slots)
-    pairs = zip(slots, arrays, strict=True)
-    arrays = [jnp.asarray(array.reshape(slot.shape), slot.dtype) for slot, array in pairs]
-    return eqx.combine(treedef.unflatten(arrays), rest)
+def tokenizer_in(folder):
+    return Tokenizer.from_file(str(folder / "tokenizer.json")).compile()

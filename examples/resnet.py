@@ -6,8 +6,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pretrained
 from PIL import Image, ImageOps
-from pretrained import fill, read
 from sklearn.datasets import load_sample_image
 
 import funcnets as fn
@@ -65,30 +65,37 @@ def layers(config, key):
     return [*out, average, fn.nn.Linear(width, len(config["id2label"]), key=next(keys))]
 
 
-def load(source="microsoft/resnet-50"):
+def rules(depths):
+    """Our list is flat, and theirs has stages. PyTorch's kernels are (out, in, height, width)."""
+    places = [f"stages.{stage}.layers.{i}" for stage, n in enumerate(depths) for i in range(n)]
+    unit = lambda i: "normalization" if i % 3 else "convolution"
+    head = str(5 + len(places))
+    return {
+        "layers": "",
+        **{f"layers.{i}": f"resnet.embedder.embedder.{unit(i)}" for i in range(2)},
+        **{f"layers.{4 + i}": f"resnet.encoder.{place}" for i, place in enumerate(places)},
+        "branch": "",
+        "branch.layers.*": lambda i: f"layer.{i // 3}.{unit(i)}",
+        "shortcut.layers.*": unit,
+        "kernel": ("weight", lambda x: x.transpose(2, 3, 1, 0)),
+        "scale": "weight",
+        **{name: f"running_{name}" for name in ("mean", "var")},
+        f"layers.{head}": "classifier.1",
+        f"layers.{head}.kernel": ("weight", np.transpose),
+    }
+
+
+def load(folder):
     """The model, in inference mode, and its labels. `model.update(images)[0]` gives logits."""
-    config, weights = read(source, "resnet")
+    config = pretrained.configuration(folder, "resnet")
     if (
         config["layer_type"] != "bottleneck"
         or config.get("downsample_in_bottleneck")
         or config["downsample_in_first_stage"]
     ):
-        raise ValueError(f"{source} is not laid out like ResNet-50, -101 or -152.")
-    units = ["resnet.embedder.embedder"]
-    for stage, depth in enumerate(config["depths"]):
-        parts = "layer.0", "layer.1", "layer.2", "shortcut"
-        units += [
-            f"resnet.encoder.stages.{stage}.layers.{i}.{p}" for i in range(depth) for p in parts
-        ]
-    # In the order of the model's fields. PyTorch's kernels are (out, in, height, width).
-    arrays = []
-    for unit in units:
-        if f"{unit}.convolution.weight" in weights:
-            arrays.append(weights[f"{unit}.convolution.weight"].transpose(2, 3, 1, 0))
-            names = "weight", "bias", "running_mean", "running_var"
-            arrays += [weights[f"{unit}.normalization.{name}"] for name in names]
-    arrays += [weights["classifier.1.weight"].T, weights["classifier.1.bias"]]
-    model = fill(eqx.filter_eval_shape(layers, config, jax.random.key(0)), arrays)
+        raise ValueError(f"{folder} is not laid out like ResNet-50, -101 or -152.")
+    like = {"layers": eqx.filter_eval_shape(layers, config, jax.random.key(0))}
+    model = fn.port(like, folder, rules(config["depths"]), ignore="*.num_batches_tracked")["layers"]
     return eqx.nn.inference_mode(fn.roll(model)), config["id2label"]
 
 
@@ -107,7 +114,7 @@ def main():
     image = (
         Image.open(args.image) if args.image else Image.fromarray(load_sample_image("china.jpg"))
     )
-    model, labels = load(args.model)
+    model, labels = load(pretrained.find(args.model))
     print(model)
     chances = jax.nn.softmax(jax.jit(lambda model, x: model.update(x)[0])(model, prepare(image)))
     for i in chances.argsort(descending=True)[:3].tolist():

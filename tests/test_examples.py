@@ -1,6 +1,7 @@
 """The examples run, and equal the Python loops that they replace."""
 
 import equilibrium
+import experts
 import generic_step
 import iterative_inference
 import jax
@@ -99,3 +100,11 @@ def test_generic_step():
     with compilations() as events:
         generic_step.main()
     assert not events
+
+
+@pytest.mark.slow
+def test_the_mixture_of_experts_learns_and_uses_all_its_experts(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["experts", "--steps=150"])
+    metrics = experts.main()
+    # The bytes' own frequencies leave about 4.9 bits. Two experts alone would give about 4.
+    assert metrics["bits_per_byte"] < 3.5 and metrics["imbalance"] < 1.5

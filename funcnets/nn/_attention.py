@@ -239,7 +239,8 @@ class MultiHeadAttention(eqx.Module):
         mask, ids = None if mask is None else mask.astype(bool), None
         if segment_ids is not None:
             ids = per_token(segment_ids, "segment_ids", (*batch, length)).reshape(-1, length)
-        x = Operands(*(one_batch_axis(a, 3) for a in (q, k, v)), bias, mask, ids, start.ravel())
+        flat = functools.partial(one_batch_axis, rank=3)
+        x = Operands(flat(q), flat(k), flat(v), bias, mask, ids, start.ravel())
         scale = q.shape[-1] ** -0.5 if self.logit_scale is None else self.logit_scale
         is_causal = is_causal or own is not None
         reach = Reach(scale, is_causal, self.window, self.logit_cap, self.precision)

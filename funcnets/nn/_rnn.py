@@ -73,18 +73,19 @@ class RNN(eqx.Module):
         cell, (*batch, time) = self.cell, _leading_axes(self.cell, inputs)
         _check_call((*batch, time), lengths, resets, key)
         by_time = lambda x: jnp.moveaxis(jnp.asarray(x), len(batch), 0)
-        xs, real, valid, fresh = jax.tree.map(by_time, inputs), None, None, None
+        xs, real, is_wrong, valid, fresh = jax.tree.map(by_time, inputs), None, None, None, None
         if carry is None or resets is not None:
             fresh = _fresh_carry(cell, jax.tree.map(lambda x: x.shape[1:], xs), key)
         # Our own cells are finite on zeros, and their input's projection can be done beforehand.
         is_ours = type(cell).__call__ in (LSTMCell.__call__, GRUCell.__call__)
         if lengths is not None:
             lengths = jnp.asarray(check_index(lengths, time + 1, f"`seq_lengths` on {time} steps"))
-            real = jax.lax.broadcasted_iota(int, (time, *batch), 0) < lengths[None]
+            is_wrong = (lengths < 0) | (lengths > time)
+            real = jax.lax.broadcasted_iota(int, (time, *batch), 0) < (lengths * ~is_wrong)[None]
             if is_ours:
                 xs = choose(real, xs, 0)
             else:  # so that each step that runs has a real example
-                valid = lengths.max(initial=0).clip(max=time)
+                valid = jnp.where(is_wrong, time, lengths).max(initial=0)
         if resets is not None:
             resets = by_time(resets) if real is None else by_time(resets) & real
             # Backwards, a sequence starts just before the place where the next one does.
@@ -102,16 +103,15 @@ class RNN(eqx.Module):
             new, y = check_pair(call_layer(cell, key, *args), "An RNN's cell", "(carry, y)", fix)
             if is_real is None:
                 return new, y
-            return _each(is_real, (new, y), (carry, jax.tree.map(jnp.zeros_like, y)))
+            return _each(
+                is_real, (new, y), (carry, _spoilt(is_wrong, jax.tree.map(jnp.zeros_like, y)))
+            )
 
         options = {"reverse": reverse, "remat": self.remat, "unroll": self.unroll}
         start = fresh if carry is None else carry
         carry, y = scan(step, start, (xs, real, resets), valid=valid, key=key, **options)
-        out = carry, jax.tree.map(lambda y: jnp.moveaxis(y, 0, len(batch)), y)
-        if lengths is None:
-            return out
-        spoil = lambda x: jnp.full_like(x, jnp.nan) if eqx.is_inexact_array(x) else x
-        return _each((lengths < 0) | (lengths > time), jax.tree.map(spoil, out), out)
+        carry = carry if is_wrong is None else _spoilt(is_wrong, carry)
+        return carry, jax.tree.map(lambda y: jnp.moveaxis(y, 0, len(batch)), y)
 
 
 def _leading_axes(cell: object, inputs: Inputs) -> tuple[int, ...]:
@@ -165,6 +165,12 @@ def _each(chosen: Bool[Array, "*batch"], this: PyTree, that: PyTree) -> PyTree:
         return choose(chosen, a, b)
 
     return jax.tree.map(pick, this, that)
+
+
+def _spoilt(is_wrong: Any, tree: PyTree) -> PyTree:
+    """NaN for the examples whose traced length is out of range."""
+    spoil = lambda x: jnp.full_like(x, jnp.nan) if eqx.is_inexact_array(x) else x
+    return _each(is_wrong, jax.tree.map(spoil, tree), tree)
 
 
 def _as_real(is_real: Bool[Array, "*batch"], tree: PyTree) -> PyTree:

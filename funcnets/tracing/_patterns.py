@@ -19,6 +19,7 @@ _PASS_THROUGH = _CALLS | {"copy", "name", "reshard", "sharding_constraint", "tra
 # JAX's own primitives that it does not list, and ours.
 _UNLISTED = {"funcnets", "custom_linear_solve", "device_put", "optimization_barrier", "split"}
 _UNLISTED |= {"one_minus_square", "platform_index", "stack", "stop_gradient", "tile", "unstack"}
+_UNLISTED |= {"dot_product_attention_fwd_wrapper"}  # cuDNN
 _UNLISTED |= {"custom_vmap_call", "linear_call", "random_unwrap", "random_wrap", "square"}
 _KNOWN = {p.name for p in vars(primitives).values() if isinstance(p, Primitive)}
 _KNOWN |= _PASS_THROUGH | _UNLISTED

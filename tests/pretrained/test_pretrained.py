@@ -1,4 +1,4 @@
-"""The pretrained examples against their reference implementations. These download 450 MB once."""
+"""The pretrained examples against their reference implementations. These download 900 MB once."""
 
 import json
 import pathlib
@@ -8,10 +8,13 @@ import gpt2
 import gpt2_lora
 import jax
 import jax.numpy as jnp
+import llama
 import numpy as np
 import pretrained
 import pytest
 import resnet
+import scipy.io.wavfile
+import whisper
 
 import funcnets as fn
 
@@ -24,7 +27,7 @@ TOKENS = jnp.array(inputs.TOKENS)
 
 @pytest.fixture(scope="module")
 def language_model():
-    return gpt2.load()
+    return gpt2.load(pretrained.find("distilbert/distilgpt2"))
 
 
 def test_gpt2_logits_also_through_export(language_model):
@@ -45,13 +48,10 @@ def test_gpt2_generates_as_the_reference_does(language_model):
 
 
 def test_gpt2_from_a_folder(capsys, monkeypatch):
-    files = [
-        pretrained.find("distilbert/distilgpt2", n)
-        for n in ("model.safetensors", "config.json", "tokenizer.json")
-    ]
+    folder = pretrained.find("distilbert/distilgpt2")
     monkeypatch.setattr(
         "sys.argv",
-        ["gpt2", f"--model={files[0].parent}", "--tokens=2", "--temperature=0"],
+        ["gpt2", f"--model={folder}", "--tokens=2", "--temperature=0"],
     )
     gpt2.main()
     assert (
@@ -70,7 +70,7 @@ def test_lora_teaches_gpt2_a_sentence(language_model, capsys, monkeypatch, tmp_p
 
 
 def test_resnet_logits():
-    model, _ = resnet.load()
+    model, _ = resnet.load(pretrained.find("microsoft/resnet-50"))
     logits = jax.jit(lambda model, x: model.update(x)[0])(model, inputs.images())
     np.testing.assert_allclose(
         logits[:, inputs.RESNET_COLUMNS], REFERENCE["resnet_logits"], rtol=0, atol=1e-3
@@ -82,3 +82,51 @@ def test_resnet_rolls_its_stages_and_sees_a_palace(capsys, monkeypatch):
     resnet.main()
     out = capsys.readouterr().out
     assert "5 x Bottleneck" in out and "99.9%  palace" in out
+
+
+def test_llama_answers_unequal_prompts_as_the_reference_does_each_alone():
+    model = llama.load(folder := pretrained.find(llama.MODEL))
+    prompts, lengths = llama.prompts_for(folder, inputs.QUESTIONS)
+    rows = [row[:n].tolist() for row, n in zip(prompts, lengths, strict=True)]
+    assert rows == REFERENCE["llama_prompts"] and len(set(lengths)) == 3
+    logits = model(jnp.array(rows[0]))[::4, inputs.LLAMA_COLUMNS]
+    np.testing.assert_allclose(logits, REFERENCE["llama_logits"], rtol=0, atol=1e-3)
+    tokens = llama.generate(model, prompts, lengths, 2, 40).tolist()
+    expected = [[token for token in row if token != 2] for row in REFERENCE["llama_greedy"]]
+    assert tokens == [row + [-1] * (40 - len(row)) for row in expected]
+
+
+def test_llama_from_the_command_line(capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["llama", inputs.QUESTIONS[0]])
+    llama.main()
+    assert "Paris" in capsys.readouterr().out
+
+
+def test_whisper_logits_and_tokens():
+    model = whisper.load(folder := pretrained.find("openai/whisper-tiny"))
+    options, expected = (
+        pretrained.settings(folder, "generation_config"),
+        REFERENCE["whisper_greedy"],
+    )
+    sound = whisper.spectrograms_of(
+        inputs.SPEECH, pretrained.settings(folder, "preprocessor_config")
+    )
+    prompt = whisper.prompt_for(options, "en")
+    caches = model["decoder"].start(model["encoder"](sound))
+    logits = model["decoder"](jnp.array([[*prompt, *expected]]), caches)[0][0]
+    np.testing.assert_allclose(
+        logits[:, inputs.WHISPER_COLUMNS], REFERENCE["whisper_logits"], rtol=0, atol=1e-3
+    )
+    [tokens] = whisper.transcribe(model, sound, prompt, options)
+    assert tokens[tokens >= 0].tolist() == expected
+
+
+def test_whisper_reads_a_long_file_in_stereo_and_eight_bits(capsys, monkeypatch, tmp_path):
+    rate, samples = scipy.io.wavfile.read(inputs.SPEECH)
+    twice = np.concatenate([np.pad(samples, (0, 30 * rate - len(samples))), samples])
+    scipy.io.wavfile.write(
+        tmp_path / "a.wav", rate, np.uint8(np.stack([twice] * 2, 1) // 256 + 128)
+    )
+    monkeypatch.setattr("sys.argv", ["whisper", str(tmp_path / "a.wav")])
+    whisper.main()
+    assert capsys.readouterr().out.lower().count("thank you very much") == 2

@@ -58,6 +58,7 @@ class _WithCudnn(Operations):
 
         self.program, self.consts, self.pull_treedef = trace(with_residuals, *self.types[:3])
         self.out_types = list(self.program.out_types)
+        self.source = self.program.jaxpr  # JAX must see the kernel, to lower it with its devices
 
     def _kernel(self, q: Array, k: Array, v: Array) -> Array:
         by_position = lambda x: jnp.swapaxes(jax.lax.collapse(x, 1, 3), 1, 2)

@@ -42,6 +42,7 @@ class Operations:
     def __init__(self, reach: Reach, skeleton: Skeleton, arrays: Arrays):
         self.reach, self.skeleton = reach, skeleton
         self.settings = "attention", reach, fingerprint(skeleton)
+        self.source: Any = None
         self.types = list(map(jax.typeof, arrays))
         y = self.types[0].update(weak_type=False)
         row = y.update(shape=(*y.shape[:-1], 1), dtype=jnp.promote_types(y.dtype, jnp.float32))
@@ -64,7 +65,7 @@ class Operations:
         return run
 
     def op(self, name: Hashable, run: Callable[..., Arrays], types: Any, **rules: Any) -> Op:
-        return Op(run, types, None, (name, self.settings), **rules)
+        return Op(run, types, self.source, (name, self.settings), **rules)
 
     def attend(self) -> Op:
         def jvp(primals: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
