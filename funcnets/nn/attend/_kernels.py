@@ -1,5 +1,6 @@
 """Which code computes attention: the user's, cuDNN, JAX's, or ours at once or in tiles."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -74,4 +75,5 @@ def attend(
 
 def one_batch_axis(x: Array, rank: int) -> Array:
     """Joins all axes before the last `rank`, of which there may be none."""
-    return jax.lax.collapse(x[None], 0, x.ndim - rank + 1)
+    cut = x.ndim - rank
+    return x.reshape(math.prod(x.shape[:cut]), *x.shape[cut:])
