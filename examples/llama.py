@@ -159,6 +159,8 @@ def main():
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
+    if args.tokens < 1 or args.temperature < 0:
+        parser.error("--tokens must be 1 or more, and --temperature 0 or more")
     folder = pretrained.find(args.model)
     model, prompts = load(folder), prompts_for(folder, args.questions)
     ends = np.ravel(pretrained.settings(folder, "config")["eos_token_id"])

@@ -14,6 +14,8 @@ def find(source):
     folder = pathlib.Path(source).expanduser()
     if folder.is_dir():
         return folder
+    if str(source).startswith((".", "/", "~")):
+        raise FileNotFoundError(f"There is no folder {source}.")
     return pathlib.Path(snapshot_download(str(source), allow_patterns=FILES))
 
 

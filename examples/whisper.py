@@ -171,7 +171,8 @@ def spectrograms_of(path, options):
     """One for each 30 seconds. `options` are the model's `preprocessor_config.json`."""
     rate, size, hop, n = (options[x] for x in ("sampling_rate", "n_fft", "hop_length", "n_samples"))
     sound = read_sound(path, rate)
-    parts = np.pad(sound, (0, -len(sound) % n if len(sound) else n)).reshape(-1, n)
+    parts = np.pad(sound, (0, -len(sound) % n)).reshape(-1, n)
+    parts = parts[abs(parts).max(1) > 1e-3]  # Whisper makes up words for silence
     parts = np.pad(parts, ((0, 0), (size // 2, size // 2)), "reflect")
     frames = np.lib.stride_tricks.sliding_window_view(parts, size, -1)[:, :-1:hop]
     power = abs(np.fft.rfft(frames * scipy.signal.get_window("hann", size))) ** 2
@@ -187,10 +188,10 @@ def main():
     parser.add_argument("--model", default="openai/whisper-tiny", help="a Hub name or a folder")
     parser.add_argument("--language", default="en")
     args = parser.parse_args()
-    folder = pretrained.find(args.model)
+    model = load(folder := pretrained.find(args.model))
     options = pretrained.settings(folder, "generation_config")
     spectrograms = spectrograms_of(args.sound, pretrained.settings(folder, "preprocessor_config"))
-    model, prompt = load(folder), prompt_for(options, args.language)
+    prompt = prompt_for(options, args.language)
     for spectrogram in spectrograms:
         tokens = transcribe(model, spectrogram[None], prompt, options)
         print(decoding.texts(pretrained.tokenizer_in(folder), tokens)[0].strip())

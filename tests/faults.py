@@ -1,9 +1,12 @@
 """Plants faults in a copy of funcnets, one at a time: `python -m funcnets.testing` must catch each.
 
-Run it as `python -m tests.faults`. To save time, it runs only the row that should fail. A fault
+Run it as `python -m tests.faults`, with `--products tf32` or `bfloat16` to round as a GPU or a TPU
+does. To save time, it runs only the row that should fail. A fault
 whose text is no longer in the source counts as missed.
 """
 
+import argparse
+import os
 import pathlib
 import shutil
 import subprocess
@@ -12,6 +15,7 @@ import tempfile
 from typing import NamedTuple
 
 PACKAGE = pathlib.Path(__file__).parent.parent / "funcnets"
+COARSE = pathlib.Path(__file__).parent / "testing/coarse.py"
 
 
 class Fault(NamedTuple):
@@ -152,13 +156,22 @@ FAULTS = {
     "routing mixes up its examples": Fault(
         "routing", "_routing.py", "+ rank - first_example[rows]", ""
     ),
+    "the Trainer does nothing": Fault(
+        "steps", "_step.py", "optax.apply_updates(x, updates[path])", "x"
+    ),
+    "a step is a fifth too long": Fault(
+        "steps",
+        "_step.py",
+        "apply_updates(x, updates[path])",
+        "apply_updates(x, 1.2 * updates[path])",
+    ),
     "frozen layers train": Fault(
         "training", "_trainable.py", "p: ~frozen_layers(x,", "p: True | frozen_layers(x,"
     ),
 }
 
 
-def is_caught(fault):
+def is_caught(fault, products="float32"):
     with tempfile.TemporaryDirectory() as folder:
         package = shutil.copytree(PACKAGE, pathlib.Path(folder, "funcnets"))
         files = [file for file in package.rglob(fault.file) if fault.right in file.read_text()]
@@ -166,22 +179,19 @@ def is_caught(fault):
             return False
         (file,) = files
         file.write_text(file.read_text().replace(fault.right, fault.wrong))
-        command = [
-            sys.executable,
-            "-m",
-            "funcnets.testing",
-            "--dtypes=float32",
-            f"--only={fault.row}",
-        ]
-        return (
-            "FAILED" in subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
-        )
+        command = [sys.executable, COARSE, products, "--dtypes=float32", f"--only={fault.row}"]
+        environment = {**os.environ, "PYTHONPATH": folder}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        return "FAILED" in done.stdout
 
 
 if __name__ == "__main__":
-    missed = 0
-    for name in sys.argv[1:] or FAULTS:
-        caught = is_caught(FAULTS[name])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(FAULTS))
+    parser.add_argument("--products", choices=["float32", "tf32", "bfloat16"], default="float32")
+    args, missed = parser.parse_args(), 0
+    for name in args.names:
+        caught = is_caught(FAULTS[name], args.products)
         missed += not caught
         print("caught" if caught else "MISSED", name, flush=True)
     sys.exit(missed)

@@ -107,6 +107,8 @@ def check_shapes(before: CarryType, after: CarryType) -> None:
                 "step's input, so make the output size equal the input size, or apply the layer "
                 "that changes it outside the loop. To resize on purpose, loop over "
                 "`fn.Static(sizes)`."
+                + " For a KV cache, pass `lengths=` before the loop too."
+                * _is_cache_index(path)
             )
 
 
@@ -182,3 +184,7 @@ def stack_numbers(y: PyTree) -> PyTree:
     """Python numbers in a step's output stack into arrays. Inside a module they are settings."""
     convert = lambda x: jnp.asarray(x) if type(x) in NUMBERS else x
     return jax.tree.map(convert, y, is_leaf=lambda x: isinstance(x, eqx.Module))
+
+
+def _is_cache_index(path: tuple[object, ...]) -> bool:
+    return path[-1:] == (jax.tree_util.GetAttrKey("index"),)

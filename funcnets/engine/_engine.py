@@ -1,5 +1,6 @@
 """The engine under every loop: trace the steps, plan the segments, run them."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,16 +9,18 @@ import jax.numpy as jnp
 from jaxtyping import DTypeLike, PRNGKeyArray, PyTree
 
 from ..tracing import Remat, as_array, check_no_manual_axes, compile_once, slicing_late
-from ..tree import fingerprint, first_difference, show_path
+from ..tree import fingerprint, first_difference, is_symbolic, show_path
 from ._execute import Layout, Piece, execute
 from ._failure import as_steps, spoil_outside
 from ._keys import key_at
 from ._options import check_options, check_unrolled
 from ._patches import find_patches
-from ._plan import plan
+from ._plan import plan, plan_open
 from ._steps import Body, Step, trace_runs
 from ._valid import PADDED_REMAT
 from ._xs import Inputs
+
+_ANY_LENGTH = 2**30  # stands for a symbolic one while the steps are traced
 
 
 class Unstackable(TypeError):
@@ -49,12 +52,14 @@ def run_loop(
     check_options(remat, unroll)
     if inputs.blank and inputs.length == 0:
         return init, None
-    check_unrolled(unroll, inputs.length)
+    is_open = is_symbolic(inputs.length)
+    check_unrolled(unroll, _ANY_LENGTH if is_open else inputs.length)
     padded = valid is not None
     if padded:
         valid, remat = as_steps(valid, "valid", inputs.length), remat or PADDED_REMAT
         check_no_manual_axes([valid], "`valid=`")
-    carry, runs = trace_runs(body, init, inputs, reverse, optional=padded)
+    traced = dataclasses.replace(inputs, length=_ANY_LENGTH) if is_open else inputs
+    carry, runs = trace_runs(body, init, traced, reverse, optional=padded)
     number = {step: i for i, step in enumerate(dict(runs))}
     steps, last = list(number), runs[-1][0]
     if inputs.length == 0:
@@ -74,7 +79,10 @@ def run_loop(
     outputs = [(k, dtypes[k]) for k in whole] + [
         (k, None) for p in patches.values() for k in p.parts
     ]
-    pieces = [Piece.of(s, number) for s in plan(runs, remat == "nested", detached_steps)]
+    segments = (
+        plan_open(runs, inputs.length) if is_open else plan(runs, remat == "nested", detached_steps)
+    )
+    pieces = [Piece.of(segment, number) for segment in segments]
     layout = Layout(tuple(pieces), tuple(outputs), bool(reverse), unroll)
 
     def loop(consts: Any, carry: PyTree, xs: PyTree, valid: Any) -> Any:

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from ..tracing import Arrays, Program, Remat, by_default, checkpoint, detach, zeros
+from ..tree import is_symbolic
 from ._carry import convert
 from ._plan import Segment
 from ._valid import when
@@ -65,7 +66,7 @@ def execute(
         start = length - done - piece.length if layout.reverse else done
         done += piece.length
         own = xs
-        if piece.length < length:
+        if piece.length != length:
             own = [lax.slice_in_dim(x, start, start + piece.length) for x in xs]
         args: Any = consts, carry, own
         if piece.detached:
@@ -100,7 +101,8 @@ def _run_piece(
         cast = lambda y, dtype: y if dtype is None else jnp.asarray(y, dtype)
         return out[:n], [cast(out[n + k], dtype) for k, dtype in layout.outputs]
 
-    first = np.int32(start + piece.length - 1 if layout.reverse else start)
+    first = start + piece.length - 1 if layout.reverse else start
+    first = jnp.array(first, jnp.int32) if is_symbolic(first) else np.int32(first)
     if piece.length == 1:
         step = checkpoint(functools.partial(call, piece.branches[0]), remat, in_loop=False)
         carry, y = step(carry, [x[0] for x in xs], first)
@@ -138,6 +140,9 @@ def _run_piece(
 
 def _scan(body: Callable[..., Any], state: PyTree, xs: PyTree, piece: Piece, layout: Layout) -> Any:
     scan = functools.partial(lax.scan, reverse=layout.reverse)
+    if is_symbolic(piece.length):  # which `lax.scan` takes only from an array
+        counted = xs, jnp.zeros((piece.length, 0))
+        return scan(lambda state, x: body(state, x[0]), state, counted)
     if piece.block is None:
         return scan(body, state, xs, piece.length, unroll=layout.unroll)
     blocks = piece.length // piece.block

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from ..tracing import Arrays, batch_max, detach
-from ..tree import choose, is_traced, outline
+from ..tree import choose, is_symbolic, is_traced, outline
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +50,8 @@ def _raise_later(arrays: Arrays, failed: Array, report: Report, figures: Any) ->
 
 def as_steps(n: Any, name: str, most: int) -> Any:
     """Checks a number of steps as far as it is known."""
+    if is_symbolic(n) or (is_symbolic(most) and isinstance(n, int)):
+        n = jnp.array(n)
     if (
         not (isinstance(n, int) or eqx.is_array(n))
         or jnp.ndim(n)
@@ -59,9 +61,9 @@ def as_steps(n: Any, name: str, most: int) -> Any:
             f"`{name}` must be one integer, but is {outline(n)!r}. For a mask, pass `mask.sum()`. "
             "For one count per example, put the loop under `jax.vmap`."
         )
-    if is_traced(n):
+    if is_traced(n) or is_symbolic(most):
         return jnp.clip(jnp.asarray(n, int), -1, most + 1).astype(jnp.int32)
-    if not 0 <= n <= most:
+    if not 0 <= (n := int(n)) <= most:
         raise ValueError(_outside(name, most, n))
     return np.int32(n)
 

@@ -39,9 +39,9 @@ def check_count(n: Any, name: str, lowest: int = 0) -> int:
         )
     if isinstance(n, bool) or not hasattr(n, "__index__"):
         raise TypeError(f"`{name}` must be an integer, but is {outline(n)!r}.")
-    if n < lowest:
+    if (n := operator.index(n)) < lowest:
         raise ValueError(f"`{name}` must be {lowest} or more, but is {n}.")
-    return operator.index(n)
+    return n
 
 
 def too_many_steps(start: str, what: str) -> ValueError:

@@ -6,8 +6,9 @@ import jax
 from jax import lax
 from jaxtyping import Array
 
-from ..tracing import Arrays, InAxes, MappedAxis, Op, borrow, jvp_of, sections, trace
+from ..tracing import Arrays, InAxes, MappedAxis, Op, borrow, detach, jvp_of, sections, trace
 from ..tree import choose
+from ._checkify import add_twin, without_checks
 
 
 def when(real: Array, step: Callable[..., Arrays], args: Arrays, otherwise: Arrays) -> Arrays:
@@ -16,8 +17,14 @@ def when(real: Array, step: Callable[..., Arrays], args: Arrays, otherwise: Arra
     Under `vmap`, `lax.cond` would give each example its own copy of the weights. Here the step
     runs once on the batch, in which the padded examples borrow a real one's inputs.
     """
-    program, consts, _ = trace(lambda *args: (step(*args), None), *args)
-    n_args = len(consts) + len(args)
+    checked, consts, _ = trace(lambda *args: (step(*args), None), *args)
+    program, n_args = without_checks(checked), len(consts) + len(args)
+
+    def twin(gate: Callable[[Array], Array]) -> None:
+        inputs, skipped = jax.tree.map(detach, ([*consts, *args], otherwise))
+        lax.cond(gate(real), lambda: checked(*inputs), lambda: skipped)
+
+    add_twin(checked, twin)
 
     def run(real: Array, *flat: Array) -> Arrays:
         args, otherwise = sections(flat, n_args)

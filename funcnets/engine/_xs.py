@@ -16,6 +16,7 @@ from ..tree import (
     Stacked,
     checked_layers,
     fingerprint,
+    is_symbolic,
     reveal,
     show_path,
     split,
@@ -56,9 +57,9 @@ class Inputs:
 
 
 def read_xs(xs: PyTree, length: int | None, length_name: str = "length") -> Inputs:
-    lengths: list[tuple[Any, int]] = (
-        [] if length is None else [(None, check_count(length, length_name))]
-    )
+    lengths: list[tuple[Any, int]] = []
+    if length is not None:
+        lengths.append((None, length if is_symbolic(length) else check_count(length, length_name)))
     statics: list[Static] = []
     floats: dict[int, PerLayer] = {}
     blank = False
@@ -96,7 +97,7 @@ def read_xs(xs: PyTree, length: int | None, length_name: str = "length") -> Inpu
             if isinstance(x, eqx.Module):
                 return visit(path, x, True)
             if eqx.is_array(x) and x.ndim:
-                lengths.append((path, len(x)))
+                lengths.append((path, x.shape[0]))
             elif eqx.is_array(x) or not in_module:
                 raise ValueError(
                     f"{show_path('xs', path)} is {x!r}, which has no leading axis to loop over. "

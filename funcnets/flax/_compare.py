@@ -25,6 +25,7 @@ from ..porting import (
     parts_of,
     spelling,
 )
+from ..tracing import tolerance
 from ..tree import unwrap
 from ._definition import is_linen
 from ._port import opened
@@ -32,6 +33,8 @@ from ._record import Observed, RecordedCall, record_flax, record_ours
 from ._wrap import Wrapped, wrap
 
 _call = lambda model, *args: model(*args)
+
+_OPERATIONS = 700  # in a row, about, in a model
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -67,12 +70,13 @@ def compare(
     ignore: Iterable[str] = (),
     run: Callable[..., object] = _call,
     run_flax: Callable[..., object] = _call,
-    rtol: float = 1e-4,
+    rtol: float | None = None,
 ) -> Comparison:
     """Runs `run(model, *args)` and `run_flax(original, *args)` in inference mode, layer by layer.
 
     `original` is an NNX module, or `wrap(module, variables)`. `rules`, `axis` and `ignore` are as
-    in `port`. Arrays agree if they differ by at most `rtol` of Flax's largest value.
+    in `port`. Arrays agree if they differ by at most `rtol` of Flax's largest value. By default
+    that suits float32 on this device: 1e-4, or more where products round coarsely.
 
     >>> import flax.linen as nn
     >>> x = jnp.arange(4.0)
@@ -83,6 +87,7 @@ def compare(
     if is_linen(original) and original.scope is None:
         raise TypeError("A Linen module needs its variables: pass `wrap(module, variables)`.")
     original = original if isinstance(original, Wrapped) else wrap(original)
+    rtol = tolerance(np.float32, _OPERATIONS) if rtol is None else rtol
     plan = Pairing(model, Source(opened(original)), names := Rules(rules, axis), ignore)
     plan.check("compare")
     ours = record_ours(eqx.nn.inference_mode(model), lambda model: run(model, *args))

@@ -16,7 +16,7 @@ from ..engine import (
     with_keys,
 )
 from ..tracing import Remat, compile_once
-from ..tree import fingerprint, is_traced
+from ..tree import fingerprint, is_symbolic, is_traced
 from .while_loop import check_cap, run_stages, trace_stages
 
 Carry = TypeVar("Carry")
@@ -54,12 +54,12 @@ def repeat(
     if grad_steps is not None:
         grad_steps = check_count(grad_steps, "grad_steps")
     keyed = with_keys(f, key)
-    if max_steps is not None or is_traced(n):
+    if max_steps is not None or is_traced(n) or (is_symbolic(n) and grad_steps is not None):
         cap = check_cap(max_steps, "`fn.repeat` with a traced `n`")
         options = {"grad_steps": grad_steps, "reverse": reverse, "remat": remat}
         options["unroll"] = check_unrolled(unroll, cap)
         return _repeat_up_to(keyed, init, as_steps(n, "n", cap), cap, options)
-    n = check_count(n, "n")
+    n = n if is_symbolic(n) else check_count(n, "n")
     detached = 0 if grad_steps is None else max(n - grad_steps, 0)
     if n == 0:
         return init

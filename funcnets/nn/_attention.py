@@ -147,8 +147,8 @@ class MultiHeadAttention(eqx.Module):
     def init_cache(self, input_shape: Sequence[int], dtype: DType = None) -> KVCache:
         """An empty cache for inputs that add up to `(*batch, max_length, features)`.
 
-        Its dtype is by default the one that the layer computes in. With a `window`, it keeps only
-        that many positions.
+        Its dtype is by default the layer's `dtype`, or else its parameters'. With a `window`, it
+        keeps only that many positions.
 
         >>> fn.nn.MultiHeadAttention(2, 8, key=jax.random.key(0)).init_cache((5, 10, 8)).key.shape
         (5, 2, 10, 4)

@@ -59,8 +59,8 @@ def promote(dtype: DType, *arrays: ArrayLike | None) -> list[Any]:
     return [None if x is None else jnp.asarray(x, dtype) for x in arrays]
 
 
-def is_on_one_cpu(x: Array) -> bool:
-    return jax.default_backend() == "cpu" and jax.typeof(x).sharding.mesh.empty
+def is_on_one_device(x: Array) -> bool:
+    return jax.typeof(x).sharding.mesh.empty
 
 
 def widened(dtype: DType) -> DType:

@@ -2,7 +2,8 @@
 
 XLA's CPU backend has a fast kernel for channels-last inputs and `(*window, in, out)` kernels. It
 converts other layouts only outside loops, and JAX's own gradient uses other layouts. Here both
-gradients are convolutions in the fast layout, with their transposes kept apart by barriers.
+gradients are convolutions in the fast layout, with their transposes kept apart by barriers. A
+program that is lowered for another platform gets JAX's own convolutions.
 """
 
 import functools
@@ -15,7 +16,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..tracing import Op, trace
-from ._common import is_on_one_cpu
+from ._common import is_on_one_device
 
 Ints = tuple[int, ...]
 
@@ -41,11 +42,11 @@ def convolve(
     if sharding.spec[0] is not None:  # JAX cannot infer the gradient's explicit sharding
         return jax.sharding.auto_axes(plain, out_sharding=jax.P(sharding.spec[0]))(x, kernel)  # pyright: ignore
     # Over a mesh, the gradient needs sums across devices, which JAX's own rules supply.
-    if not is_on_one_cpu(x):
+    if not is_on_one_device(x):
         return plain(x, kernel)
-    x_shape, kernel_shape = x.shape, kernel.shape
+    x_type, kernel_type = jax.typeof(x), jax.typeof(kernel)
 
-    def run(*operands: Array) -> list[Array]:
+    def on_cpu(*operands: Array) -> list[Array]:
         return [lax.optimization_barrier(plain(*lax.optimization_barrier(operands)))]
 
     def jvp(primals: list[Array], tangents: list[Array | None]) -> tuple[list[Array], list]:
@@ -58,10 +59,21 @@ def convolve(
         (x, kernel), (dy,) = operands, cotangents
         if dy is None:
             return [None, None]
-        if x is None:
-            adjoint = _adjoint(x_shape, kernel_shape, dy.shape, geometry)
-            return [convolve(dy, _flip(kernel, geometry.groups), adjoint), None]
-        return [None, _kernel_gradient(dy, x, kernel_shape, geometry)]
+        is_of_input, kinds = x is None, (x_type, kernel_type)
+
+        def on_cpu(dy: Array, other: Array) -> Array:
+            if not is_of_input:
+                return _kernel_gradient(dy, other, kernel_type.shape, geometry)
+            adjoint = _adjoint(x_type.shape, kernel_type.shape, dy.shape, geometry)
+            return convolve(dy, _flip(other, geometry.groups), adjoint)
+
+        def elsewhere(dy: Array, other: Array) -> Array:
+            f = lambda own: plain(own, other) if is_of_input else plain(other, own)
+            return jax.linear_transpose(f, kinds[not is_of_input])(dy)[0]
+
+        other = kernel if is_of_input else x
+        gradient = lax.platform_dependent(dy, other, cpu=on_cpu, default=elsewhere)
+        return [gradient, None] if is_of_input else [None, gradient]
 
     def batch(axis, operands: list[Array], axes: tuple) -> tuple[list[Array], tuple]:
         x, kernel = operands
@@ -71,7 +83,8 @@ def convolve(
         return [y.reshape(*x.shape[:2], *y.shape[1:])], (0,)
 
     out_types = trace(lambda *operands: ([plain(*operands)], None), x, kernel).program.out_types
-    op = Op(run, out_types, None, ("convolve", geometry), jvp, batch, transpose)
+    run, settings = lambda *operands: [plain(*operands)], ("convolve", geometry)
+    op = Op(run, out_types, None, settings, jvp, batch, transpose, run_on={"cpu": on_cpu})
     return op(x, kernel)[0]
 
 

@@ -14,7 +14,7 @@ from ._common import (
     add_bias,
     as_tuple,
     check_features,
-    is_on_one_cpu,
+    is_on_one_device,
     kernel_and_bias,
     optional_dtype,
     promote,
@@ -102,8 +102,9 @@ def contract(
             f"shape {x.shape}. Build the layer for those sizes, or change `axis`."
         )
     last = axes == list(range(x.ndim - len(axes), x.ndim))
-    if last and x.ndim > 2 and is_on_one_cpu(x) and is_on_one_cpu(kernel):
-        # As matrices. Otherwise the gradient takes XLA's slowest kernel for bfloat16.
+    if last and x.ndim > 2 and is_on_one_device(x) and is_on_one_device(kernel):
+        # As matrices, which costs nothing anywhere. Otherwise the gradient in bfloat16 takes
+        # XLA's slowest kernel on a CPU.
         matrix = lambda a, cut: a.reshape(math.prod(a.shape[:cut]), math.prod(a.shape[cut:]))
         y = jax.lax.dot(matrix(x, -len(axes)), matrix(kernel, len(axes)), precision=precision)
         return y.reshape(*x.shape[: -len(axes)], *kernel.shape[len(axes) :])

@@ -12,7 +12,7 @@ from ..containers.stack import call_layer, check_pair
 from ..engine import check_key, check_options, key_at
 from ..loops import scan
 from ..tracing import Remat, borrow
-from ..tree import Caller, callees_of, check_index, choose, outline
+from ..tree import Caller, callees_of, check_index, choose, is_symbolic, outline
 from ._cells import GRUCell, LSTMCell
 
 Inputs = PyTree[Float[ArrayLike, "*batch time features"]]
@@ -47,6 +47,9 @@ class RNN(eqx.Module):
 
     def __check_init__(self) -> None:
         check_options(self.remat, self.unroll)
+        is_flax = any(kind.__module__.startswith("flax.") for kind in type(self.cell).__mro__)
+        if is_flax and hasattr(type(self.cell), "num_feature_axes"):
+            raise TypeError("An RNN runs a Flax cell only once it is wrapped, by `fn.flax.wrap`.")
 
     def __call__(
         self,
@@ -74,10 +77,14 @@ class RNN(eqx.Module):
         _check_call((*batch, time), lengths, resets, key)
         by_time = lambda x: jnp.moveaxis(jnp.asarray(x), len(batch), 0)
         xs, real, is_wrong, valid, fresh = jax.tree.map(by_time, inputs), None, None, None, None
-        if carry is None or resets is not None:
-            fresh = _fresh_carry(cell, jax.tree.map(lambda x: x.shape[1:], xs), key)
         # Our own cells are finite on zeros, and their input's projection can be done beforehand.
         is_ours = type(cell).__call__ in (LSTMCell.__call__, GRUCell.__call__)
+        if is_ours and not eqx.is_array(xs):
+            raise TypeError(f"{type(cell).__name__} takes one array. Join the inputs' features.")
+        if carry is None or resets is not None:
+            fresh = _fresh_carry(cell, jax.tree.map(lambda x: x.shape[1:], xs), key)
+        if is_ours and carry is not None:
+            _check_carry(carry, jax.eval_shape(lambda: cell.initialize_carry(xs.shape[1:])))
         if lengths is not None:
             lengths = jnp.asarray(check_index(lengths, time + 1, f"`seq_lengths` on {time} steps"))
             is_wrong = (lengths < 0) | (lengths > time)
@@ -90,7 +97,7 @@ class RNN(eqx.Module):
             resets = by_time(resets) if real is None else by_time(resets) & real
             # Backwards, a sequence starts just before the place where the next one does.
             resets = jnp.roll(resets.at[:1].set(False), -1, 0) if reverse else resets
-        if is_ours and not (isinstance(n := math.prod(batch), int) and n >= _EFFICIENT_BATCH):
+        if is_ours and (is_symbolic(n := math.prod(batch)) or n < _EFFICIENT_BATCH):
             project, cell = cell._split()
             xs = project(xs)
 
@@ -101,6 +108,7 @@ class RNN(eqx.Module):
             args = (carry, x) if is_real is None or is_ours else _as_real(is_real, (carry, x))
             fix = "Return the carry twice, if it is the output too."
             new, y = check_pair(call_layer(cell, key, *args), "An RNN's cell", "(carry, y)", fix)
+            _check_batch_axes(y, tuple(batch))
             if is_real is None:
                 return new, y
             return _each(
@@ -155,16 +163,25 @@ def _fresh_carry(cell: Any, input_shape: PyTree, key: PRNGKeyArray | None) -> Py
 
 def _each(chosen: Bool[Array, "*batch"], this: PyTree, that: PyTree) -> PyTree:
     """For each example, `this` where it is chosen and `that` elsewhere."""
+    _check_batch_axes(this, chosen.shape)
+    return jax.tree.map(lambda a, b: choose(chosen, a, b), this, that)
 
-    def pick(a: Any, b: Any) -> Array:
-        if jnp.shape(a)[: chosen.ndim] != chosen.shape:
-            raise ValueError(
-                "With `seq_lengths` or `resets`, each array of a carry and an output must start "
-                f"with the batch's axes, {chosen.shape}, but one is {outline(a)}."
-            )
-        return choose(chosen, a, b)
 
-    return jax.tree.map(pick, this, that)
+def _check_batch_axes(tree: PyTree, batch: tuple[int, ...]) -> None:
+    for x in (x for x in jax.tree.leaves(tree) if jnp.shape(x)[: len(batch)] != batch):
+        raise ValueError(
+            f"Each array of a cell's carry and output must start with the batch's axes, {batch}, "
+            f"but one is {outline(x)}. Check the shape of `initial_carry`."
+        )
+
+
+def _check_carry(carry: PyTree, expected: PyTree) -> None:
+    given, wanted = (jax.tree.map(jnp.shape, x) for x in (carry, expected))
+    if jax.tree.leaves(given) != jax.tree.leaves(wanted) and any(jax.tree.leaves(given)):
+        raise ValueError(
+            f"`initial_carry` has the shapes {given}, but this cell's carry has {wanted}. An "
+            "LSTM's is `(c, h)`, and neither has PyTorch's leading axis for layers."
+        )
 
 
 def _spoilt(is_wrong: Any, tree: PyTree) -> PyTree:

@@ -63,7 +63,8 @@ class Pairing:
         self.uncounted = {path for paths, own in wanted.items() if takes_all(own) for path in paths}
         for paths, own in wanted.items():
             self._link(paths, own)
-        accounted = self.left_out.union(*wanted)
+        used = set().union(*wanted)
+        accounted = self.left_out.union(used, *map(source.tied_to, used))
         self.unused = [path for path in expected if path not in accounted]
 
     def check(self, action: str) -> None:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import DTypeLike, PyTree
 
 from ..checkpoint import Filler, named_leaves, restore
 from ..checkpoint.files import Contents, Stored, Tensor, by_name
@@ -91,12 +91,17 @@ def export(
                     "undoes functions that only move numbers: transposes, reshapes and slices."
                 )
             _write(views, places, array.ravel())
-    return replaced(like, arrays)
+    tied = {path: arrays[other] for other in arrays for path in source.tied_to(other)}
+    return replaced(like, tied | arrays)
 
 
 def _tree_of(source: object, call: str) -> PyTree:
     is_path = isinstance(source, (str, os.PathLike))
     return dict(read_as_named(source, call)) if is_path else source
+
+
+def _wider(a: DTypeLike, b: DTypeLike) -> DTypeLike:
+    return max(a, b, key=lambda dtype: np.dtype(dtype).itemsize)
 
 
 def _write(views: list[np.ndarray], places: np.ndarray, numbers: np.ndarray) -> None:
@@ -118,6 +123,8 @@ class Ported(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         link = self.links[name]
         pieces = (piece.of(self._array(piece.path)) for piece in link.pieces)
+        if link.conversion.function:  # which must not round as a narrow checkpoint does
+            pieces = (x.astype(_wider(x.dtype, link.dtype), copy=False) for x in pieces)
         return Tensor(link.conversion(*pieces).astype(link.dtype, copy=False))
 
     def __iter__(self) -> Iterator[str]:

@@ -83,7 +83,7 @@ class Rules:
                 return [_Renamed((part,), index)]
             given = part if index is None else index
             names = (name if isinstance(name, str) else name(given) for name in rule.names)
-            return [_Renamed(tuple(re.split("[./]", name)), None) for name in names]
+            return [_Renamed(_split(name, part), None) for name in names]
 
         return itertools.product(*map(options, ("", *parts), self._along(parts)))
 
@@ -136,6 +136,15 @@ def _read_rule(key: object, rule: Any, place: int | None) -> _Rule:
             "of the array."
         )
     return _Rule(names, function, place)
+
+
+def _split(name: object, part: str) -> ForeignPath:
+    if not isinstance(name, str):
+        raise TypeError(
+            f"The rule for {part!r} is a function that gives no name. A function of the array "
+            "comes after the source's name, as in `('weight', np.transpose)`."
+        )
+    return tuple(re.split("[./]", name))
 
 
 def _key(text: object) -> ForeignPath:

@@ -1,6 +1,8 @@
 """The arrays on the other side: a flat dict of tensors, or any tree, such as a train state."""
 
-from collections.abc import Callable, Collection, Mapping
+import collections
+import functools
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -44,9 +46,12 @@ class Source:
 
     def __init__(self, source: object):
         self.arrays: dict[ForeignPath, Any] = {}
+        self._memory: dict[ForeignPath, Hashable] = {}  # of PyTorch's tensors
         parts = _parts_in(source)
         self.separator = _separator(source) if _is_flat(source) else "/"
         for path, x in jax.tree.leaves_with_path(source):
+            if hasattr(x, "data_ptr") and x.data_ptr():
+                self._memory[parts(path)] = x.data_ptr(), x.shape, x.stride()
             if is_array(x) or is_tensor(x):
                 self.arrays[parts(path)] = x if is_array(x) else copy_tensor(x)
             elif type(x) is int and parts(path)[-1:] == ("step",):
@@ -54,12 +59,24 @@ class Source:
         if not self.arrays:
             raise TypeError(
                 "Expected a checkpoint's path, a dict of tensors, variables or a train state, but "
-                f"this {type(source).__name__} holds no array."
+                f"this {type(source).__name__} holds no array. Of a PyTorch module, pass the "
+                "`state_dict()`."
             )
         self.model: list[tuple[str, ForeignPath]] = []  # in order of preference
         self.optimiser: dict[str, ForeignPath] = {}  # from "opt_state" on, and "step"
         self.of_model: list[ForeignPath] = []
         self._index()
+
+    def tied_to(self, path: ForeignPath) -> list[ForeignPath]:
+        """A `state_dict` has one tensor under several names, if a model ties weights."""
+        return self._names_of.get(self._memory.get(path), [])
+
+    @functools.cached_property
+    def _names_of(self) -> dict[Hashable, list[ForeignPath]]:
+        names = collections.defaultdict(list)
+        for path, memory in self._memory.items():
+            names[memory].append(path)
+        return names
 
     def shown(self, path: ForeignPath) -> str:
         return self.separator.join(part for part in path if part)

@@ -1,7 +1,5 @@
 import contextlib
-import functools
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,40 +7,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import DTypeLike, PyTree
+from jaxtyping import PyTree
 
+from ..tracing import tolerance
 from .unrolled import unstacked
-
-
-def tolerance(dtype: DTypeLike, length: int = 25) -> float:
-    """How far rounding may set two ways of computing `length` operations apart, relatively.
-
-    It is the dtype's epsilon times the root of `length`, and for 32 bits or more, times 32: there
-    the order of sums shows, while narrow types sum in float32. A device that multiplies float32
-    matrices in a narrow type, such as TF32, gets that type's tolerance.
-
-    >>> f"{fn.testing.tolerance(jnp.bfloat16):.3f}"
-    '0.039'
-    """
-    info = jnp.finfo(dtype)
-    epsilon = float(info.eps) * (32 if info.bits >= 32 else 1)
-    if info.bits == 32:
-        settings = jax.config.values
-        epsilon = max(
-            epsilon,
-            _matmul_epsilon(settings["jax_default_matmul_precision"], jax.default_backend()),
-        )
-    return epsilon * math.sqrt(length)
-
-
-@functools.cache
-def _matmul_epsilon(*_: object) -> float:
-    """The smallest step from 1 that survives a product. It is large, for tensor cores."""
-    steps = 2.0 ** -np.arange(1, 24)
-    matrix = np.resize(1 + steps, (256, 1)).astype(np.float32) * np.ones((1, 256), np.float32)
-    with jax.ensure_compile_time_eval():
-        product = np.asarray(jnp.eye(256, dtype=np.float32) @ matrix)
-    return float(steps[product[:23, 0] == matrix[:23, 0]].min())
 
 
 def assert_close(

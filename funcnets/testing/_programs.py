@@ -14,6 +14,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import checkify
 from jaxtyping import Array, DTypeLike, PRNGKeyArray, PyTree
 
 from ..containers.bank import Bank
@@ -29,7 +30,10 @@ from ._assertions import assert_close
 WIDTH = 3
 Tag = Any  # an integer: traced in ours, and of NumPy in plain Python
 Function = Callable[[Array, Array, Tag, PRNGKeyArray], Array]
-_REMATS = {"policy": jax.checkpoint_policies.dots_saveable}
+_REMATS = {
+    "policy": jax.checkpoint_policies.dots_saveable,
+    "offload": jax.checkpoint_policies.offload_dot_with_no_batch_dims("device", "pinned_host"),
+}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -44,6 +48,7 @@ class Program:
     body: "Program | None" = None
     n: int = 2
     traced: bool = False  # its count, or its id, is known only at run time
+    closed: bool = False  # or else its count is an array that it closes over
     reverse: bool = False
     keyed: bool = False
     remat: Any = False
@@ -55,9 +60,14 @@ class Program:
         options = "".join(f", {f.name}={getattr(self, f.name)!r}" for f in changed)
         return f"Program({self.kind!r}{options})"
 
-    def function(self, ours: bool) -> Function:
+    def function(self, ours: bool, checks: bool = False) -> Function:
         """The program in funcnets if `ours`, and otherwise in plain Python."""
-        body = _layer if self.body is None else self.body.function(ours)
+        # JAX cannot checkify a while loop under `vmap`.
+        checks = ours and (
+            self.kind == "checkify" or (checks and self.kind not in ("vmap", "bank"))
+        )
+        layer = _checked_layer if checks else _layer
+        body = layer if self.body is None else self.body.function(ours, checks)
         return functools.partial(KINDS[self.kind], self, ours, body)
 
     def length(self) -> int:
@@ -79,11 +89,28 @@ class Program:
         args = x, w, np.int32(1), jax.random.key(0)
         assert_close(actual(*args), run(False, *args), length=self.length())
 
+    def check_export(self) -> None:
+        """Likewise through `jax.export`, for a batch of symbolic size. No loop may `throw`."""
+        xs, w, key = (
+            _numbers(0, np.float32, 2, WIDTH),
+            _numbers(1, np.float32, WIDTH),
+            jax.random.key(0),
+        )
+        run = lambda ours, x, tag: jax.grad(lambda x: self.function(ours)(x, w, tag, key).sum())(x)
+        (batch,), tags = jax.export.symbolic_shape("batch"), np.arange(2, dtype=np.int32)
+        kinds = (jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype) for x in (xs, tags))
+        exported = jax.export.export(jax.jit(jax.vmap(functools.partial(run, True))))(*kinds)
+        expected = jnp.stack([run(False, *example) for example in zip(xs, tags, strict=True)])
+        assert_close(exported.call(xs, tags), expected, length=3 * self.length())
+
     def _speed(self) -> dict[str, Any]:
         return {"remat": _REMATS.get(self.remat, self.remat), "unroll": self.unroll}
 
     def _count(self, tag: Tag) -> Any:
-        return self.n - (tag - 1) % (self.n + 1) if self.traced else self.n
+        if self.traced:
+            return self.n - (tag - 1) % (self.n + 1)
+        with jax.ensure_compile_time_eval():
+            return jnp.int32(self.n) if self.closed else self.n
 
 
 def _numbers(seed: int, dtype: DTypeLike, *shape: int) -> np.ndarray:
@@ -103,6 +130,11 @@ def _layer(x: Array, w: Array, tag: Tag, key: PRNGKeyArray) -> Array:
     return _squash(x @ _numbers(2, x.dtype, WIDTH, WIDTH) * w + x + noise)
 
 
+def _checked_layer(x: Array, w: Array, tag: Tag, key: PRNGKeyArray) -> Array:
+    checkify.check(tag >= 0, "a tag is negative")
+    return _layer(x, w, tag, key)
+
+
 def _scan(
     p: Program, ours: bool, body: Function, x: Array, w: Array, tag: Tag, outer: PRNGKeyArray
 ) -> Array:
@@ -114,7 +146,7 @@ def _scan(
     options = {"key": outer if p.keyed else None, "reverse": p.reverse}
     if ours:
         padded = jnp.where(np.arange(p.n)[:, None] < n, data, jnp.nan) if p.traced else data
-        xs, valid = (padded, np.arange(p.n, dtype=np.int32)), n if p.traced else None
+        xs, valid = (padded, np.arange(p.n, dtype=np.int32)), n if p.traced or p.closed else None
         x, ys = scan(step, x, xs, valid=valid, **options, **p._speed())
     else:
         x, ys = unrolled.scan(step, x, [(data[i], i) for i in range(int(n))], **options)
@@ -180,7 +212,7 @@ def _fixed_point(
 ) -> Array:
     step = lambda z: x + _squash(body(z / 64, w, tag, key)) / 2
     if ours:
-        return fixed_point(step, x).value
+        return fixed_point(step, x, throw=not p.reverse).value
     # Each step gains about five bits, in the value and in its derivatives.
     return unrolled.repeat(step, x, 1 + math.ceil(jnp.finfo(x.dtype).nmant / 5))
 
@@ -287,6 +319,7 @@ def _same_in_python(transform: Any) -> Any:
 TRANSFORMS = {
     "jit": _same_in_python(jax.jit),
     "remat": _same_in_python(jax.checkpoint),
+    "checkify": _same_in_python(lambda f: lambda *args: checkify.checkify(f)(*args)[1]),
     "vmap": _vmap,
     "grad": _grad,
     "jvp": _jvp,

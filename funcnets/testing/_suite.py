@@ -1,6 +1,7 @@
 """The properties that `python -m funcnets.testing` checks."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -34,7 +35,7 @@ from ._training import (
     steps,
 )
 
-DTYPES = "float32", "float64", "bfloat16", "complex64"
+DTYPES = "float32", "float64", "bfloat16", "complex64", "float16"
 
 
 class Property(NamedTuple):
@@ -70,10 +71,17 @@ def _corners(kind: str) -> Iterator[Program]:
         return
     yield loop(reverse=True, remat="nested", grad_steps=2)
     yield loop(traced=True, reverse=kind != "while_loop", grad_steps=2)
+    yield Program("checkify", loop(n=2, closed=True, remat="offload"))
     yield Program("vmap", loop(n=3, traced=True))
     yield Program("scan", loop(n=3, traced=kind in ("scan", "repeat")), n=3)
     if kind == "while_loop":  # longer than one tape
         yield loop(n=70)
+
+
+def _without_throw(program: Program) -> Program:
+    reverse = program.reverse or program.kind in ("while_loop", "fixed_point")
+    body = program.body and _without_throw(program.body)
+    return dataclasses.replace(program, reverse=reverse, body=body)
 
 
 def _layer(case: Any, dtype: DTypeLike) -> None:
@@ -132,13 +140,19 @@ PROPERTIES = {
     **{kind: _programs([kind], corners=list(_corners(kind))) for kind in LOOPS},
     "transforms": _programs(list(TRANSFORMS), list(LOOPS)),
     "nestings": _programs(None, None, None, dtypes=("float32", "float64", "complex64")),
+    "export": Property(
+        lambda program, _: program.check_export(),
+        lambda: strategies.programs(list(LOOPS), None).map(_without_throw),
+        [Program("while_loop", Program("scan", traced=True), reverse=True, traced=True)],
+        _SINGLE,
+    ),
     "layers": Property(_layer, _layers, [(Normalised, 3, {"remat": True})], _REAL),
     "indices": Property(_indices, lambda: st.integers(-5, 5), [3, -1, -4, 2]),
     "attention": Property(
         attention,
         attendings,
         [Attending(600, is_causal=True, window=300, mask=(True, False, True, False))],
-        DTYPES[:3],
+        (*DTYPES[:3], "float16"),
     ),
     "routing": Property(routing, routings, [Routing([150, 0, 1, 17], 3)], _REAL),
     "training": Property(

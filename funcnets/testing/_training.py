@@ -47,6 +47,15 @@ def _clipped(name: str) -> Any:
     return optax.chain(optax.clip_by_global_norm(_CLIP), OPTIMISERS[name]())
 
 
+def assert_same_updates(start: PyTree, actual: PyTree, expected: PyTree, length: int) -> None:
+    """A step is small beside the parameters, so comparing those would pass a step of nothing."""
+    start, actual, expected = map(unrolled.unstacked, (start, actual, expected))
+    moved = lambda end: jax.tree.map(np.subtract, end, start)
+    leaves = jax.tree.leaves(wanted := moved(expected))
+    scale = float(np.median([abs(x).max() for x in leaves if x.any()]))
+    assert_close(moved(actual), wanted, length=length, scale=scale, name="the update of model")
+
+
 def frozen_stack(case: Any, dtype: DTypeLike, mesh: Any = None, split: bool = False) -> None:
     """A partly frozen stack trains as its list does, with the frozen layers left out."""
     name, frozen = case
@@ -58,7 +67,7 @@ def frozen_stack(case: Any, dtype: DTypeLike, mesh: Any = None, split: bool = Fa
     actual = jax.device_get(unfreeze(trainer.fit(batches, progress=False).model))
     trained = [dict.fromkeys("wb", not still) for still in [*frozen, False]]
     expected = unrolled.train(_clipped(name), layers, loss(unrolled.fold), batches, trained)
-    assert_close(actual, expected, length=100 * len(layers), name="layers")
+    assert_same_updates(layers, actual, expected, 100 * len(layers))
 
 
 def steps(case: Any, dtype: DTypeLike) -> None:
@@ -82,7 +91,7 @@ def steps(case: Any, dtype: DTypeLike) -> None:
     actual = trainer.fit(batches[3:], progress=False).model
     plain = functools.partial(loss, unrolled.fold)
     expected = unrolled.train(OPTIMISERS[name](), (layers, layers[0]), plain, batches)
-    assert_close(actual, expected, length=100 * len(layers) * width, name="model")
+    assert_same_updates((layers, layers[0]), actual, expected, 100 * len(layers) * width)
 
 
 _NAMES = "fedcba"
@@ -168,7 +177,7 @@ def masked_run(run: Run, dtype: DTypeLike) -> None:
 
     plain = {"layers": layers, "heads": heads}
     expected = unrolled.train(optimiser, plain, plain_loss, [(0,), (1,), (0,), (2,)])
-    assert_close(actual, expected, length=100 * (run.depth + 4), name="model")
+    assert_same_updates(plain, actual, expected, 100 * (run.depth + 4))
 
 
 class SparseRun(NamedTuple):
@@ -206,4 +215,4 @@ def sparse_run(run: SparseRun, dtype: DTypeLike) -> None:
     plain = lambda parts, names: sum(error(parts["core"], parts[n]) for n in names)
     used = lambda names: ["core", *names]
     expected = unrolled.train_parts(at_step, parts, plain, batches, used, _CLIP)
-    assert_close({"core": core, **bank}, expected, length=100 * len(batches), name="parts")
+    assert_same_updates(parts, {"core": core, **bank}, expected, 100 * len(batches))

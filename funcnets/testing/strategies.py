@@ -174,7 +174,7 @@ def programs(*levels: Sequence[str] | None) -> SearchStrategy[Program]:
 
     Each level, from the outside in, lists its kinds, or is None for any. The default is three.
     The kinds are scan, static, repeat, while_loop, fixed_point, stack, roll, bank, jit, remat,
-    vmap, grad and jvp.
+    checkify, vmap, grad and jvp.
 
     >>> from hypothesis import find
     >>> from funcnets.testing import strategies
@@ -191,9 +191,10 @@ def programs(*levels: Sequence[str] | None) -> SearchStrategy[Program]:
             st.sampled_from(kinds or list(KINDS)),
             n=st.sampled_from([2, 1, 3, 0] + [5] * (len(levels) in (1, 2))),
             traced=st.booleans(),
+            closed=st.booleans(),
             reverse=st.booleans(),
             keyed=st.booleans(),
-            remat=st.sampled_from([False, True, "nested", "policy"]),
+            remat=st.sampled_from([False, True, "nested", "policy", "offload"]),
             unroll=st.sampled_from([1, 2]),
             grad_steps=st.sampled_from([None, 1, 2, 0]),
         )

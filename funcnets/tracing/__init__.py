@@ -27,7 +27,16 @@ from ._initialise import (
     trace_example,
     vmaps_exactly,
 )
-from ._interpret import AnyJaxpr, Aval, Equation, as_array, bind, interpret, scan_sizes
+from ._interpret import (
+    AnyJaxpr,
+    Aval,
+    Equation,
+    as_array,
+    bind,
+    interpret,
+    operation_of,
+    scan_sizes,
+)
 from ._op import InAxes, MappedAxis, Op, batch_max, jvp_of, refuse_derivative, suits_op
 from ._patterns import (
     Overwrite,
@@ -35,6 +44,8 @@ from ._patterns import (
     also_giving,
     convolves,
     end_of_raising,
+    has_checks,
+    has_other_effects,
     makes_ref,
     overwrites,
     passed_on,
@@ -42,6 +53,6 @@ from ._patterns import (
 )
 from ._program import Program, Trace, trace
 from ._remat import Remat, by_default, checkpoint
-from ._rounding import inner_rounding
+from ._rounding import inner_rounding, tolerance
 from ._shortcuts import by_shortcut, slicing_late
 from ._surroundings import Surroundings, uses_name

@@ -35,7 +35,7 @@ with eval_context():
     _EAGER = get_opaque_trace_state()
 
 
-def _is_staging() -> bool:
+def is_staging() -> bool:
     """Whether operations are being recorded, as under `jax.jit`, rather than run."""
     return is_traced(jax.lax.stop_gradient(np.float32(0)))
 
@@ -57,7 +57,7 @@ def compile_once(
     `programs` and `settings` together must determine what `function` does, and the `options`
     for `jax.jit`, which apply only outside all transforms.
     """
-    if _is_staging():
+    if is_staging():
         return function
     differentiable = is_traced(*jax.tree.leaves(args))
     identities = tuple(program.identity(differentiable) for program in programs)

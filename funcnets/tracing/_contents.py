@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from ..tree import fingerprint
+from ._interpret import operation_of
 
 _IMPLIED = ("weak_type", "op")  # an `Op` follows from the parameters beside it
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
@@ -65,16 +66,17 @@ def operation(eqn: JaxprEqn, rules: set[Hashable]) -> Hashable:
         # Not by fingerprint: two callbacks that look alike may write to different places.
         return (type(value), value) if _is_hashable(value) else object()
 
-    if eqn.primitive.name in CUSTOM_DERIVATIVES:
-        parameters = parameter(eqn.params["call_jaxpr"])
-        rules.add((eqn.primitive, parameters))
+    name, params = operation_of(eqn)
+    if name in CUSTOM_DERIVATIVES:
+        parameters = parameter(params["call_jaxpr"])
+        rules.add((name, parameters))
     else:
         parameters = tuple(
             (key, fingerprint(value) if key == "policy" else parameter(value))
-            for key, value in eqn.params.items()
+            for key, value in params.items()
             if key not in _IMPLIED
         )
-    return eqn.primitive, parameters, eqn.ctx
+    return eqn.primitive, name, parameters, eqn.ctx
 
 
 def _literal(v: Any) -> Hashable:

@@ -10,9 +10,9 @@ import jax.extend.random
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from ..tree import Skeleton, fingerprint, split
+from ..tree import Skeleton, fingerprint, platform_of, split
 from ._arrays import sliced_type
-from ._cache import compile_once
+from ._cache import compile_once, is_staging
 from ._interpret import as_array
 from ._program import Program, trace
 from ._threefry import run_with_fused_bits
@@ -70,13 +70,16 @@ def vmaps_exactly(types: Iterable[Any]) -> bool:
 def initialise(make: Callable[[], PyTree]) -> PyTree:
     """`make()`, as one program that is quick to compile."""
     program, consts, skeleton = trace(lambda: split(make()))
-    run = functools.partial(run_with_fused_bits, program.jaxpr)
-    # Code that runs once on little data is not worth optimising.
-    small = sum(math.prod(t.shape) for t in program.out_types) <= _SMALL
-    options = (
-        {"xla_backend_optimization_level": 0} if small and jax.default_backend() == "cpu" else None
-    )
-    arrays = compile_once(run, [program], "initialise", consts, compiler_options=options)(*consts)
+    if is_staging():
+        return skeleton.fill(program(*consts))
+    # It runs now, so its platform is known. Code that runs once on little data is not worth
+    # optimising.
+    is_for_cpu = platform_of(consts) == "cpu"
+    is_small = sum(math.prod(t.shape) for t in program.out_types) <= _SMALL
+    run = functools.partial(run_with_fused_bits, program.jaxpr) if is_for_cpu else program
+    options = {"xla_backend_optimization_level": 0} if is_for_cpu and is_small else None
+    settings = "initialise", is_for_cpu
+    arrays = compile_once(run, [program], settings, consts, compiler_options=options)(*consts)
     return skeleton.fill(map(as_array, arrays))
 
 

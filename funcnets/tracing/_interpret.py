@@ -1,17 +1,39 @@
 """Runs a trace equation by equation, for code that gives some of them another meaning."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jaxtyping import Array
 
 Equation = JaxprEqn
 Aval = ShapedArray  # an array's type, as `jax.typeof` gives it
 AnyJaxpr = Jaxpr | ClosedJaxpr
+
+
+class Operation(NamedTuple):
+    """What an equation does."""
+
+    name: str
+    params: dict[str, Any]
+
+    def jaxprs(self) -> Iterator[Jaxpr]:
+        return iter(jaxprs_in_params(self.params))
+
+
+def operation_of(eqn: JaxprEqn) -> Operation:
+    """`jax_remat3` and its kin put several operations in one primitive. Each gets its old name."""
+    inner = eqn.params.get("_prim")
+    match type(inner).__name__:
+        case "RematTraced":
+            return Operation("remat2", {"prevent_cse": True} | inner.params)  # pyright: ignore
+        case "CustomJVPTraced" | "CustomVJPTraced" as name:
+            call = inner.params["traced"].jaxpr  # pyright: ignore[reportOptionalMemberAccess]
+            return Operation(f"custom_{name[6:9].lower()}_call", {"call_jaxpr": call})
+    return Operation(eqn.primitive.name, eqn.params)
 
 
 def bind(eqn: JaxprEqn, *args: Any) -> list[Any]:

@@ -17,7 +17,8 @@ It holds that:
 """
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -27,6 +28,7 @@ from jax.extend.core import Jaxpr, Primitive, no_effects, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
+from ..tree import platform_of
 from ._arrays import Arrays, Sparse, replace, select
 from ._interpret import Aval
 
@@ -82,6 +84,8 @@ class Op:
     # In place of `jvp`: an equal function to differentiate. It is mapped first, since a `cond` that
     # is differentiated and then mapped cannot be transposed.
     smooth: Callable[..., Arrays] | None = None
+    # In place of `run`, where the program is lowered for one of these platforms.
+    run_on: Mapping[str, Callable[..., Arrays]] = dataclasses.field(default_factory=dict)
     ways: Sequence[Callable[..., Arrays]] = ()  # the branches, if `by_shortcut` made it
 
     def __call__(self, *args: object) -> Arrays:
@@ -99,7 +103,9 @@ class Op:
             pairs = zip(per_example, axes, strict=True)
             return [x if x is None or own == 0 else x.sum(0) for x, own in pairs]
 
+        run_on = {} if self.run_example else self.run_on
         return Op(
+            run_on={platform: axis.map(run, axes) for platform, run in run_on.items()},
             run=axis.map(self.run_example or self.run, axes),
             out_types=list(map(axis.batched, self.out_types)),
             source=self.source,
@@ -160,8 +166,19 @@ op_p = Primitive("funcnets")
 op_p.multiple_results = True
 
 
-def _run(*args: Array, op: Op, **_: object) -> Arrays:
-    return op.run(*args)
+def _run(platform: str | None, *args: Array, op: Op, **_: object) -> Arrays:
+    return op.run_on.get(platform or "", op.run)(*args)
+
+
+def _run_now(*args: Array, op: Op, **_: object) -> Arrays:
+    return _run(platform_of(args) if op.run_on else None, *args, op=op)
+
+
+def _expand(*args: Array, op: Op, **_: object) -> Arrays:
+    """JAX asks for this under `jax_custom_jvp3` and its kin, once all transforms are done."""
+    if not op.run_on:
+        return op.run(*args)
+    return jax.lax.platform_dependent(*args, default=op.run, **op.run_on)
 
 
 def _types(*_: object, op: Op, **__: object) -> tuple[object, object]:
@@ -203,9 +220,12 @@ def _is_zero(x: Any) -> bool:
     return isinstance(x, ad.Zero) or jax.typeof(x).dtype == jax.dtypes.float0
 
 
-op_p.def_impl(_run)
+op_p.def_impl(_run_now)
+op_p.to_lojax = _expand  # pyright: ignore[reportAttributeAccessIssue]
 op_p.def_effectful_abstract_eval(_types)
-mlir.register_lowering(op_p, mlir.lower_fun(_run, multiple_results=True))
+for _platform in None, "cpu", "cuda":
+    _rule = mlir.lower_fun(functools.partial(_run, _platform), multiple_results=True)
+    mlir.register_lowering(op_p, _rule, platform=_platform)
 ad.primitive_jvps[op_p] = _jvp
 ad.primitive_transposes[op_p] = _transpose
 batching.fancy_primitive_batchers[op_p] = _batch

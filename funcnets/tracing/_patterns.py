@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxprs_in_params, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
 
 from ._contents import CUSTOM_DERIVATIVES
-from ._interpret import Aval
+from ._interpret import Aval, operation_of
 from ._program import Program
 
 _CALLS = {"closed_call", "jit", "remat2", "scan", "shard_map", *CUSTOM_DERIVATIVES}
@@ -27,14 +27,14 @@ _KNOWN |= _PASS_THROUGH | _UNLISTED
 
 def is_known(eqn: JaxprEqn) -> bool:
     """Whether it only computes. A callback is not, nor is a primitive from elsewhere."""
-    return eqn.primitive.name in _KNOWN
+    return operation_of(eqn).name in _KNOWN
 
 
 def end_of_raising(program: Program) -> int:
     """How many of its equations must run before it can no longer raise. An unknown one may."""
 
     def may_raise(eqn: JaxprEqn) -> bool:
-        inner = (x for jaxpr in jaxprs_in_params(eqn.params) for x in jaxpr.eqns)
+        inner = (x for jaxpr in operation_of(eqn).jaxprs() for x in jaxpr.eqns)
         return not is_known(eqn) or any(map(may_raise, inner))
 
     return max((i + 1 for i, eqn in enumerate(program.jaxpr.eqns) if may_raise(eqn)), default=0)
@@ -44,12 +44,25 @@ def convolves(program: Program) -> bool:
     return any(eqn.primitive is primitives.conv_general_dilated_p for eqn in program.equations())
 
 
+def has_checks(program: Program) -> bool:
+    """Whether it calls `checkify.check`."""
+    return any(type(effect).__name__ == "ErrorEffect" for effect in program.jaxpr.effects)
+
+
+def has_other_effects(program: Program) -> bool:
+    """Whether running it twice would show. An unknown effect would."""
+    harmless = "ErrorEffect", "NamedAxisEffect"
+    return any(type(effect).__name__ not in harmless for effect in program.jaxpr.effects)
+
+
 def makes_ref(jaxpr: Jaxpr) -> bool:
     """Whether it calls `jax.new_ref`, other than under a derivative rule or in a kernel."""
     own_rule = "pallas_call", *CUSTOM_DERIVATIVES
-    calls = (eqn for eqn in jaxpr.eqns if eqn.primitive.name not in own_rule)
-    inner = (sub for eqn in calls for sub in jaxprs_in_params(eqn.params))
-    return any(eqn.primitive.name == "new_ref" for eqn in jaxpr.eqns) or any(map(makes_ref, inner))
+    calls = (eqn for eqn in jaxpr.eqns if operation_of(eqn).name not in own_rule)
+    inner = (sub for eqn in calls for sub in operation_of(eqn).jaxprs())
+    return any(operation_of(eqn).name == "new_ref" for eqn in jaxpr.eqns) or any(
+        map(makes_ref, inner)
+    )
 
 
 class Passing(NamedTuple):
@@ -60,7 +73,7 @@ class Passing(NamedTuple):
 
 
 def passed_on(program: Program, output: int) -> Passing | None:
-    may_pass = lambda eqn: eqn.primitive.name in _PASS_THROUGH or not is_known(eqn)
+    may_pass = lambda eqn: operation_of(eqn).name in _PASS_THROUGH or not is_known(eqn)
     v = program.jaxpr.outvars[output]
     if not all(may_pass(eqn) for eqn in program.jaxpr.eqns if any(v is x for x in eqn.outvars)):
         return None

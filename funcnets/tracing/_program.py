@@ -14,14 +14,13 @@ from jax.extend.core import (
     JaxprEqn,
     Literal,
     Var,
-    subjaxprs,
 )
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, PyTree
 
 from ..tree import fingerprint
 from ._contents import read_jaxpr
-from ._interpret import Aval, as_array
+from ._interpret import Aval, as_array, operation_of
 
 
 class Program:
@@ -88,8 +87,9 @@ class Program:
         """All of them, at any depth."""
         todo = [self.jaxpr]
         while todo:
-            todo.extend(subjaxprs(jaxpr := todo.pop()))
-            yield from jaxpr.eqns
+            for eqn in todo.pop().eqns:
+                todo.extend(operation_of(eqn).jaxprs())
+                yield eqn
 
     @functools.cached_property
     def computation(self) -> Hashable:

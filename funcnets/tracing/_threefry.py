@@ -26,11 +26,7 @@ _IMPLEMENTATION = "threefry2x32"
 def run_with_fused_bits(jaxpr: Jaxpr, *arrays: object) -> list[Array]:
     """Evaluates a jaxpr that has no constants, with its splits and draws fused."""
     # Inlining a jit would lose its shardings, which matter once there are several devices.
-    if not (
-        jax.default_backend() == "cpu"
-        and jax.device_count() == 1
-        and jax.config.values["jax_threefry_partitionable"]
-    ):
+    if jax.device_count() > 1 or not jax.config.values["jax_threefry_partitionable"]:
         return eval_jaxpr(jaxpr, [], *arrays)
     return interpret(jaxpr, arrays, _run)
 

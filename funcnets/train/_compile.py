@@ -30,7 +30,7 @@ from ..tracing import (
     select,
     size_in_bytes,
 )
-from ..tree import Skeleton, fingerprint, is_traced, suits_numpy
+from ..tree import Skeleton, fingerprint, is_traced
 from ._buffers import Access
 from .step import Guard
 
@@ -53,7 +53,11 @@ class TracedStep(NamedTuple):
 
     def identity(self) -> Hashable:
         """Equal for steps that do the same."""
-        held = [np.asarray(x) if suits_numpy(x) else id(x) for x in self.held]
+        is_known = lambda x: not (is_traced(x) or jnp.issubdtype(x.dtype, jax.dtypes.extended))
+        held = [
+            np.asarray(x) if is_known(x) and not getattr(x, "committed", False) else id(x)
+            for x in self.held
+        ]
         return self.program.identity(), fingerprint((held, self.changed, self.metrics))
 
     def types(self) -> tuple[list[Aval], list[Aval], list[Aval]]:
@@ -111,7 +115,8 @@ def compile_step(
     known = (x for x in (*state, *data) if isinstance(x, jax.Array) and not is_traced(x))
     devices = {device for x in known for device in x.devices()}
     # Inside a loop, XLA's CPU convolutions are many times slower.
-    if is_steady and step.guard == "small" and len(devices) == 1 and not convolves(program):
+    is_slow_in_loop = convolves(program) and any(device.platform == "cpu" for device in devices)
+    if is_steady and step.guard == "small" and len(devices) == 1 and not is_slow_in_loop:
         capacity = _capacity([*data_types, *other_types])
     # A call that raises takes what was donated to it down with it.
     if raising and capacity > 1 and size_in_bytes(new_types) <= _LITTLE_STATE:

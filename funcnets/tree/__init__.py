@@ -1,6 +1,6 @@
 """Pytrees: paths, differences, markers, devices, and how stacked layers are stored."""
 
-from ._devices import copy_array, named_sharding, on_host, put, within
+from ._devices import copy_array, named_sharding, on_host, platform_of, put, within
 from ._diff import ArrayType, first_difference, outline
 from ._fingerprint import fingerprint, in_library
 from ._frozen import (
@@ -18,7 +18,16 @@ from ._frozen import (
     with_marks,
 )
 from ._host import aligned_empty, copy_tensor, is_tensor, suits_numpy
-from ._index import TAKE, check_index, choose, is_traced, refuse_outside, take, watch_outside
+from ._index import (
+    TAKE,
+    check_index,
+    choose,
+    is_symbolic,
+    is_traced,
+    refuse_outside,
+    take,
+    watch_outside,
+)
 from ._layers import (
     PerLayer,
     Ranks,

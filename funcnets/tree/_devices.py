@@ -1,6 +1,7 @@
 """Moves arrays between devices, processes and the host."""
 
 import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -15,6 +16,15 @@ from ._index import is_traced
 def named_sharding(x: object) -> NamedSharding | None:
     sharding = None if is_traced(x) else getattr(x, "sharding", None)
     return sharding if isinstance(sharding, NamedSharding) else None
+
+
+def platform_of(arrays: Iterable[object]) -> str:
+    """Where work on these arrays runs, outside `jit`, by the name that lowering uses."""
+    known = (x for x in arrays if isinstance(x, jax.Array) and not is_traced(x))
+    placed = (device for x in known if x.committed for device in x.devices())
+    device = next(placed, None) or jax.config.values["jax_default_device"]
+    client = getattr(device, "client", None) or jax.local_devices(backend=device)[0].client
+    return "cuda" if "cuda" in client.platform_version else client.platform
 
 
 def put(x: Any, sharding: Any) -> Array:

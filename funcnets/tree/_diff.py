@@ -73,7 +73,10 @@ def _children(node: object) -> tuple[dict[object, object] | None, object]:
 
 
 def _differ(path: KeyPath, left: object, right: object) -> Difference:
-    return Difference(path, _describe(left), _describe(right))
+    one, other = _describe(left), _describe(right)
+    if one == other and type(left) is not type(right):
+        other += " of another class with that name, as when a class is defined twice"
+    return Difference(path, one, other)
 
 
 def _describe(node: PyTree) -> str:

@@ -11,8 +11,10 @@ from ._index import is_traced
 
 
 def suits_numpy(x: Any) -> bool:
-    """Whether an array is the same after a round trip through NumPy."""
+    """Whether an array is on the host already, and the same after a round trip through NumPy."""
     if is_traced(x) or jnp.issubdtype(x.dtype, jax.dtypes.extended):
+        return False
+    if isinstance(x, jax.Array) and any(device.platform != "cpu" for device in x.devices()):
         return False
     return not getattr(x, "committed", False) and not getattr(x, "weak_type", False)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
@@ -14,6 +15,11 @@ TAKE = "_gather"  # how a lookup shows in a trace
 
 def is_traced(*values: object) -> bool:
     return any(isinstance(x, Tracer) for x in values)
+
+
+def is_symbolic(size: object) -> bool:
+    """Whether a size is left open, for `jax.export`."""
+    return jax.export.is_symbolic_dim(size)
 
 
 def choose(chosen: Any, x: Any, y: Any) -> Array:
@@ -33,6 +39,7 @@ def check_index(
     if not jnp.issubdtype(index.dtype, jnp.integer):
         raise TypeError(f"An index into {what} must be an integer, but got {index.dtype}.")
     lowest = -size if from_end else 0
+    index = jnp.asarray(index) if is_symbolic(size) else index
     if is_traced(index) and size > 0:
         if index.dtype.itemsize < 4:  # `size` itself may not fit
             index = index.astype(jnp.int32)

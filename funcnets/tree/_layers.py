@@ -169,6 +169,11 @@ def check_stackable(first: PyTree, other: PyTree, names: tuple[str, str]) -> Non
             "Each `eqx.nn.StateIndex` keys its own state, so merged layers would share statistics. "
             "Build them with `fn.Stack(make, n, key=key)` and run them with `stack.thread`."
         )
+    if "SharedNode" in found.left + found.right:
+        fix = (
+            "`eqx.nn.Shared` cannot tie layers of a stack. Keep the shared array outside the "
+            "stack, and pass it to the layers in the call."
+        )
     if "PerLayer" in found.left + found.right:
         fix = (
             "Stacks inside a stack must agree on their Python floats. Keep them in a list instead."
@@ -209,12 +214,8 @@ def _merge_slot(*slots: Any) -> Any:
         return zip_leaves(_merge_slot, slots)
     values = [x.value if is_fixed(x) else x for x in slots]
     if eqx.is_array(values[0]):
-        return _stack_on_host(values) if _on_cpu(values) else stack_arrays(values)
+        return _stack_on_host(values) if all(map(suits_numpy, values)) else stack_arrays(values)
     return store_floats(values) if type(values[0]) is float else Fixed(values[0])
-
-
-def _on_cpu(arrays: Sequence[object]) -> bool:
-    return jax.default_backend() == "cpu" and all(map(suits_numpy, arrays))
 
 
 def _stack_on_host(arrays: Sequence[Any]) -> Array:

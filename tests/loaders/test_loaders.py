@@ -1,8 +1,11 @@
 """Real loaders, with no glue. `make loaders` installs them and runs this."""
 
+import pathlib
+
 import datasets
 import equinox as eqx
 import grain
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -130,3 +133,44 @@ def test_narrow_floats_that_pytorch_saved(dtype, tmp_path):
     assert fn.load(tmp_path / "file", {"w": jnp.ones((1, 3), dtype)})["w"].tolist() == [
         [0.25, 1, 8]
     ]
+
+
+def test_tied_weights_stay_tied_on_the_way_back():
+    def tied():
+        model = torch.nn.ModuleDict(
+            {"emb": torch.nn.Embedding(3, 2), "head": torch.nn.Linear(2, 3, False)}
+        )
+        model["head"].weight = model["emb"].weight
+        return model
+
+    source, rules = tied().state_dict(), {"embedding": "weight"}
+    ours = fn.port({"emb": fn.nn.Embed(3, 2, key=jax.random.key(0))}, source, rules)
+    tensors = fn.export(jax.tree.map(jnp.negative, ours), source, rules)
+    (other := tied()).load_state_dict({name: torch.tensor(x) for name, x in tensors.items()})
+    assert (other["emb"].weight == -source["emb.weight"]).all()
+
+
+def test_the_manuals_rules_for_pytorchs_layers():
+    page = (pathlib.Path(__file__).parents[2] / "docs/porting.md").read_text()
+    exec(
+        page.partition("## PyTorch's layers")[2].split("```")[1].removeprefix("python"),
+        own := {"np": np},
+    )
+    x, key = torch.randn(5, 4), jax.random.key(0)
+    for theirs, like, rules in (
+        (
+            torch.nn.MultiheadAttention(4, 2),
+            fn.nn.MultiHeadAttention(2, 4, key=key),
+            own["attention"],
+        ),
+        (torch.nn.LSTM(4, 3), fn.nn.RNN(fn.nn.LSTMCell(4, 3, key=key)), own["lstm"]),
+        (
+            torch.nn.GRU(4, 3),
+            fn.nn.RNN(fn.nn.GRUCell(4, 3, use_candidate_bias=True, key=key)),
+            own["gru"],
+        ),
+    ):
+        expected = theirs(*[x] * (3 if rules is own["attention"] else 1))[0].detach()
+        np.testing.assert_allclose(
+            fn.port(like, theirs.state_dict(), rules)(x.numpy()), expected, atol=1e-5
+        )

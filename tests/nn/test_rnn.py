@@ -100,9 +100,13 @@ def test_wrapped_flax_cells(name):
 
 def test_mistakes():
     rnn, x = fn.nn.RNN(Noisy(jnp.ones(()))), jnp.ones((2, TIME, 3))
+    gru = fn.nn.RNN(fn.nn.GRUCell(3, 4, key=KEY))
     for message, call in {
         "without features": lambda: rnn({"x": x, "gain": x[..., 0]}, key=KEY),
         "`resets` must be boolean": lambda: rnn({"x": x}, resets=jnp.ones((2, TIME), int)),
+        "leading axis for layers": lambda: gru(x, initial_carry=jnp.zeros((1, 2, 4))),
+        "takes one array": lambda: gru((x, x)),
+        "once it is wrapped": lambda: fn.nn.RNN(linen.GRUCell(4)),
         "needs a random key": lambda: rnn({"x": x, "gain": x}),
     }.items():
         with pytest.raises((ValueError, TypeError), match=message):

@@ -102,3 +102,11 @@ def test_the_hint_for_a_convolution_keeps_height_and_width_apart():
 def test_only_splitting_an_axis_is_a_reshape(shape):
     [line] = lines_of({"w": jnp.ones((8, 4, 2))}, {"w": np.ones(shape)})
     assert line.startswith("misshapen")
+
+
+def test_a_function_does_not_round_as_a_narrow_checkpoint_does():
+    source = {"scale": np.array([2.0**-10], jnp.bfloat16)}
+    ported = fn.port(fn.nn.RMSNorm(1), source, {"scale": ("scale", lambda w: w + 1)})
+    assert ported.scale.tolist() == [1 + 2.0**-10]
+    with pytest.raises(TypeError, match="gives no name"):
+        fn.port(fn.nn.RMSNorm(1), source, {"scale": np.transpose})

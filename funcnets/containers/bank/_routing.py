@@ -40,7 +40,7 @@ def call_each(
     what: str,
 ) -> PyTree:
     """`call(stack[row], row, x[i], its key)` for each example `i` and each of its rows, stacked."""
-    _check_batch(x, len(rows))
+    _check_batch(x, rows.shape[0])
     (inputs, skeleton), shape, flat = split(x), rows.shape, rows.ravel()
     choices = math.prod(shape[1:])
 
@@ -49,12 +49,12 @@ def call_each(
         own = key_at(own, n % choices) if len(shape) > 1 else own
         return call(entry, row, skeleton.fill(x), own)
 
-    size = _tile_size(len(flat), len(stack), size_in_bytes(arrays_of(stack)) // len(stack))
+    size = _tile_size(flat.size, len(stack), size_in_bytes(arrays_of(stack)) // len(stack))
     if size == 1:
         entries, rebuild = take_layers(stack, flat, what)
         inputs = inputs if len(shape) == 1 else [jnp.repeat(x, choices, 0) for x in inputs]
         each = lambda arrays, *rest: one(rebuild(arrays), *rest)
-        y = for_each(each, entries, flat, inputs, jnp.arange(len(flat)))
+        y = for_each(each, entries, flat, inputs, jnp.arange(flat.size))
     else:
         routes = _route(flat, len(stack), size)
         entries, rebuild = take_layers(stack, routes.rows, what)

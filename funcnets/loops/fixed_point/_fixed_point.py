@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ...engine import Report, check_body, convert, nan_if, raise_if
+from ...engine import Report, add_twin, check_body, convert, nan_if, raise_if, without_checks
 from ...tracing import (
     Arrays,
     Op,
     Passing,
     Program,
     Sparse,
+    batch_max,
     check_no_manual_axes,
     compile_once,
     detach,
@@ -29,7 +30,7 @@ from ...tracing import (
 )
 from ...tree import choose, fingerprint, is_traced
 from ..while_loop import Result, check_cap, trace_stages
-from ._solvers import Anderson, Solver, largest
+from ._solvers import Anderson, Noise, Solver, largest
 
 Point = TypeVar("Point")
 _UNSURE = (
@@ -86,7 +87,9 @@ def fixed_point(
         return Result(init, jnp.int32(1), jnp.array(True))
     consts = [*step.consts, *select(z, [not x for x in moves])]
     if rtol is None:
-        method = method._replace(noise=inner_rounding(program, len(consts)))
+        method = method._replace(
+            noise=Noise(*(inner_rounding(program, len(consts), x) for x in Noise._fields))
+        )
     problem, args = _Problem(program, len(consts), method, bool(throw)), (consts, select(z, moves))
     out, failed, excess = compile_once(problem.solve, [program], problem.settings, args)(*args)
     if throw:
@@ -118,18 +121,29 @@ def _without_carried_inputs(f: Program, z: Arrays) -> tuple[Program, Arrays, lis
 
 class _Problem:
     def __init__(self, f: Program, n_consts: int, solver: Solver, throw: bool):
-        self.f, self.n_consts, self.solver, self.throw = f, n_consts, solver, throw
+        self.checked, self.f = f, without_checks(f)
+        self.n_consts, self.solver, self.throw = n_consts, solver, throw
         self.settings = "fixed_point", n_consts, fingerprint(solver), throw
         types = [
             *f.out_types,
             jax.typeof(np.int32(0)),
             jax.typeof(np.zeros(len(f.out_types), np.float32)),
         ]
-        self.op = Op(self._run, types, f.jaxpr, self.settings, jvp=self._jvp)
+        self.op = Op(self._run, types, self.f.jaxpr, self.settings, jvp=self._jvp)
 
     def solve(self, consts: Arrays, z: Arrays) -> tuple[Arrays, Array, Array]:
         # Where the search starts does not move the answer.
-        *z, steps, excess = self.op(*consts, *map(detach, z))
+        start = list(map(detach, z))
+        *z, steps, excess = self.op(*consts, *start)
+
+        def twin(_: object) -> None:
+            f = lambda z: self.checked(*map(detach, [*consts, *z]), np.int32(0))
+            if self.solver.method is None:
+                jax.lax.fori_loop(0, batch_max(steps), lambda _, z: f(z), start)
+            else:  # its own path is hidden, and plain iteration may diverge
+                f(start), f(z)
+
+        add_twin(self.checked, twin)
         converged = (excess <= 1).all()
         return [*z, steps, converged], ~converged, excess
 

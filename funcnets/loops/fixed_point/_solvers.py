@@ -56,12 +56,20 @@ class _Window(NamedTuple):
     worst: Array  # excess, among its steps
 
 
+class Noise(NamedTuple):
+    """The epsilon of the rounding inside `f` on each platform, if that is above its state's."""
+
+    cpu: float | None = None
+    gpu: float | None = None
+    tpu: float | None = None
+
+
 class Solver(NamedTuple):
     method: Any  # None for plain iteration, an Anderson, or an Optimistix solver
     rtol: float | None
     atol: float | None
     max_steps: int
-    noise: float | None = None  # the epsilon of the rounding inside `f`, if above its state's
+    noise: Noise = Noise()
 
     def solve(self, f: Function, start: Arrays) -> Solution:
         if self.method is None:
@@ -72,6 +80,11 @@ class Solver(NamedTuple):
         else:
             import optimistix
 
+            if isinstance(self.method, optimistix.Bisection):
+                raise TypeError(
+                    "`optimistix.Bisection` needs bounds, which `fn.fixed_point` does not take. "
+                    "Use another solver, or call `optimistix.root_find` yourself."
+                )
             found = optimistix.fixed_point(
                 lambda z, _: f(z), self.method, start, max_steps=self.max_steps, throw=False
             )
@@ -94,17 +107,24 @@ class Solver(NamedTuple):
 
         excess, peaks = [jnp.float32(jnp.inf)] * len(z), [jnp.zeros((), float)] * len(z)
         start = _Iterate(z, jnp.int32(0), excess, peaks, memory)
-        if self.noise is None:
-            return lax.while_loop(self._goes_on, step, start)
-        window = functools.partial(self._window, step, self.noise)
-        first = _Window(start, jnp.float32(jnp.inf))
-        return lax.while_loop(lambda x: self._goes_on(x.end), window, first).end
+        plain = lambda: lax.while_loop(self._goes_on, step, start)
+
+        def in_windows() -> _Iterate:
+            cpu, gpu, tpu = (functools.partial(jnp.float32, x or 0) for x in self.noise)
+            noise = lax.platform_dependent(cpu=cpu, tpu=tpu, default=gpu)
+            window = functools.partial(self._window, step, noise)
+            first = _Window(start, jnp.float32(jnp.inf))
+            return lax.while_loop(lambda x: self._goes_on(x.end), window, first).end
+
+        if self.noise.cpu or not any(self.noise):
+            return in_windows() if self.noise.cpu else plain()
+        return lax.platform_dependent(cpu=plain, default=in_windows)
 
     def _goes_on(self, now: _Iterate) -> Array:
         return (_worst(now.excess) > 1) & (now.steps < self.max_steps)  # not if NaN
 
     def _window(
-        self, step: Callable[[_Iterate], _Iterate], noise: float, before: _Window
+        self, step: Callable[[_Iterate], _Iterate], noise: Array, before: _Window
     ) -> _Window:
         """Some steps, and their worst excess. It counts as converged if they were only rounding.
 

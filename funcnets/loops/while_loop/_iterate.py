@@ -24,6 +24,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from ...engine import add_twin, without_checks
 from ...tracing import (
     Arrays,
     Aval,
@@ -54,7 +55,13 @@ Rule = Callable[..., Arrays]
 def iterate(step: Rule, consts: Arrays, state: Arrays, cap: int) -> Arrays:
     """The final state. `step` itself must stop the loop within `cap` steps."""
     program, closed_over, _ = trace(lambda *args: (step(*args), None), *consts, *state)
-    loop = _Loop(program, len(closed_over) + len(consts), cap)
+
+    def twin(gate: Callable[[Array], Array]) -> None:
+        held, start = jax.tree.map(detach, ([*closed_over, *consts], state))
+        lax.while_loop(lambda x: gate(goes_on(x)), lambda x: program(*held, *x), start)
+
+    add_twin(program, twin)
+    loop = _Loop(without_checks(program), len(closed_over) + len(consts), cap)
     op = loop.op("iterate", loop.run, program.out_types, batch=loop.batch, jvp=loop.jvp)
     return op(*closed_over, *consts, *state)
 

@@ -45,11 +45,12 @@ from ...tracing import (
     trace,
     zeros,
 )
-from ...tree import choose
+from ...tree import choose, is_symbolic
 
 _BASE = 32
 _CHUNK_STEPS = 64  # longer chunks replay less, but every call clears a whole chunk
 _CHUNK_BYTES = 2**26
+_DEVICE = jax.memory.Space.Device
 
 Item = TypeVar("Item")
 Count = Int[Array, ""]
@@ -93,14 +94,17 @@ class Tape:
 
             _, linear, state = jax.linearize(f, *select(args, moving), has_aux=True)
             residuals, treedef = jax.tree.flatten(linear)
-            return [*state, *residuals], treedef
+            # A chunk is small, so it stays on the device even if a remat policy would offload it.
+            spaces = [jax.typeof(x).memory_space for x in residuals]
+            return [*state, *(_in_space(x, _DEVICE) for x in residuals)], (treedef, spaces)
 
-        self._forward, self._held, self._linear = trace(linearised, *step.in_types)
+        self._forward, self._held, (self._linear, self._spaces) = trace(linearised, *step.in_types)
         from_state = [False] * (len(self._held) + n_consts) + [True] * self.n_state
         # Residuals that no step changes, such as weights, stay off the tape.
         _, self._varies = sections(self._forward.reached(from_state), self.n_state)
         residual_types = select(self._forward.out_types[self.n_state :], self._varies)
-        most_steps = _CHUNK_BYTES // max(size_in_bytes(residual_types), 1)
+        size = size_in_bytes(residual_types)
+        most_steps = _CHUNK_STEPS // 8 if is_symbolic(size) else _CHUNK_BYTES // max(size, 1)
         self._chunk = max(1, min(cap, _CHUNK_STEPS, most_steps))
         self._slots = _Slots(math.ceil(cap / self._chunk))
         self._residual_types = [stacked_type(self._chunk, t) for t in residual_types]
@@ -129,7 +133,8 @@ class Tape:
         last_chunk = (longest - 1) // self._chunk
 
         def linear(residuals: Arrays, row: Count | int) -> Callable[..., Arrays]:
-            return self._linear.unflatten(replace(unvarying, self._varies, _read(residuals, row)))
+            residuals = replace(unvarying, self._varies, _read(residuals, row))
+            return self._linear.unflatten(map(_in_space, residuals, self._spaces))
 
         def back_step(first: Count, residuals: Arrays, now: _Rewinding) -> _Rewinding:
             sums, of_state = sections(now.cotangents, n_sums)
@@ -229,6 +234,10 @@ def _live(linear: Callable[..., Arrays], types: list[Aval], live: list[bool]) ->
 def _where(active: Array, new: Arrays, old: Arrays) -> Arrays:
     """Under `vmap`, the examples that have stopped wait for the rest."""
     return [choose(active, *pair) for pair in zip(new, old, strict=True)]
+
+
+def _in_space(x: Array, space: Any) -> Array:
+    return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
 
 
 def _is_left(now: _Rewinding) -> Array:

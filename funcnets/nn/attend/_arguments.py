@@ -59,6 +59,6 @@ def per_logit(x: object, name: str, shape: tuple[int, ...]) -> Array | None:
             "`max_length`."
         )
     x = jax.lax.broadcast_to_rank(x, len(shape))
-    if math.prod(x.shape[:-3]) > 1:
+    if math.prod(x.shape[:-3]) != 1:
         x = jnp.broadcast_to(x, (*shape[:-3], *x.shape[-3:]))
     return x.reshape(-1, *x.shape[-3:])

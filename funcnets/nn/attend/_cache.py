@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from ...tree import check_index, choose, is_traced, take
+from ...tree import check_index, choose, is_symbolic, is_traced, take
 
 
 class KVCache(eqx.Module):
@@ -62,8 +62,12 @@ class KVCache(eqx.Module):
         *batch, new, heads, dim = key.shape
         check_fits(self, batch, heads, dim)
         known = lambda x: 0 if is_traced(x) else np.asarray(x)
-        needed = np.max(known(self.index) + known(new if lengths is None else lengths), initial=0)
-        if isinstance(self.max_length + new, int) and needed > self.max_length:
+        needed = (
+            0
+            if is_symbolic(new)
+            else np.max(known(self.index) + known(new if lengths is None else lengths), initial=0)
+        )
+        if not is_symbolic(self.max_length) and needed > self.max_length:
             raise IndexError(
                 f"The cache is full: it has room for {self.max_length} positions, but needs "
                 f"{needed}. Make it longer in `init_cache`."
@@ -105,15 +109,15 @@ def check_fits(cache: KVCache | CrossCache, batch: Sequence[int], heads: int, di
         raise ValueError(
             f"The cache has shape {cache.key.shape}, but the input has batch shape "
             f"{tuple(batch)} and {heads} key heads of size {dim}. Make the cache with this "
-            f"layer's `{call}`."
+            f"layer's `{call}`. For one token, use `x[..., None, :]`."
         )
 
 
 def _picked(key: Array, value: Array, examples: ArrayLike) -> list[Array]:
     if key.ndim < 4:
         raise ValueError("The cache has no batch axis to take examples from. Make it with one.")
-    what = f"a cache of {len(key)} examples"
-    return take([key, value], check_index(examples, len(key), what), len(key), what)
+    n, what = key.shape[0], f"a cache of {key.shape[0]} examples"
+    return take([key, value], check_index(examples, n, what), n, what)
 
 
 def written(
@@ -128,13 +132,18 @@ def written(
     if not index.ndim and lengths is None and (new == 1 or not wraps):
         return jax.lax.dynamic_update_slice_in_dim(buffer, rows, index % room, -2)
 
-    def write(buffer: Array, rows: Array, index: Array, count: Array) -> Array:
-        i = jnp.arange(new, dtype=jnp.int32)
-        slots = jnp.where((i < count) & (i >= count - room), (index + i) % room, room)
-        return buffer.at[:, slots].set(rows, mode="drop")
-
-    batch = buffer.shape[:-3]
-    for _ in batch:
-        write = jax.vmap(write)
-    count = jnp.int32(new) if lengths is None else lengths
-    return write(buffer, rows, jnp.broadcast_to(index, batch), jnp.broadcast_to(count, batch))
+    # Of more rows than there is room for, the last real ones. Padding writes back what it finds.
+    batch, n = buffer.shape[:-3], jax.core.min_dim(new, room)
+    count = jnp.broadcast_to(jnp.array(new, jnp.int32) if lengths is None else lengths, batch)
+    *examples, i = (
+        jax.lax.broadcasted_iota(jnp.int32, (*batch, n), a) for a in range(count.ndim + 1)
+    )
+    rows = jnp.swapaxes(rows, -2, -3)
+    if n != new:
+        i += (count - n).clip(0, new - n)[..., None]
+        rows = rows[*examples, i]
+    slots = (jnp.broadcast_to(index, batch)[..., None] + i) % room
+    place = buffer.at[*examples, :, slots]
+    by_slot = (lambda x: x) if batch else lambda x: jnp.swapaxes(x, 0, 1)  # as NumPy orders axes
+    rows = choose(i < count[..., None], rows, by_slot(place.get()))
+    return place.set(by_slot(rows), unique_indices=True)

@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ...tracing import Arrays, trace, zeros
+from ...tracing import Arrays, select, trace, zeros
 from ...tree import Skeleton, split
 from ._derivatives import Operations
 from ._logits import Heads, Reach
+from ._tiles import Tiling
 
 PLATFORM = "cuda"
 
@@ -72,18 +73,17 @@ class _WithCudnn(Operations):
         )
         return jnp.swapaxes(y, 1, 2).reshape(q.shape)
 
-    def forward(self, *arrays: Array) -> Arrays:
-        return [self.tiling(arrays).forward()[0], *map(zeros, self.out_types[1:])]
+    def forward(self, *arrays: Array, apart: bool = False) -> Arrays:
+        return [super().forward(*arrays, apart=apart)[0], *map(zeros, self.out_types[1:])]
 
-    def saved(self, primals: Arrays, outputs: Arrays) -> Arrays:
-        return self.tiling(primals).forward()
+    def saved(self, tiling: Tiling, outputs: Arrays) -> Arrays:
+        return tiling.forward()
 
-    def with_kernel(self, name: str, run: Callable[..., Arrays], moving: list[bool]) -> Any:
+    def platform_rules(self, run: Callable[..., Arrays], moving: list[bool] | None) -> Any:
         def by_cudnn(*args: Array) -> Arrays:
-            if name == "attend":
+            if moving is None:
                 return self.program(*self.consts, *args[:3])
             *residuals, cotangent = args[len(self.types) + 1 :]
-            gradient = self.pull_treedef.unflatten(residuals)(cotangent)
-            return [x for x, wanted in zip(gradient, moving, strict=False) if wanted]
+            return select(self.pull_treedef.unflatten(residuals)(cotangent), moving[:3])
 
-        return lambda *args: jax.lax.platform_dependent(*args, default=run, **{PLATFORM: by_cudnn})
+        return {"run_on": {PLATFORM: by_cudnn}, "run_example": run}

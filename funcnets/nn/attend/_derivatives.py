@@ -49,20 +49,20 @@ class Operations:
         self.out_types = [y, row, row]
         self.n_differentiable = 3 + (skeleton.fill(arrays)[0].bias is not None)
 
-    def tiling(self, arrays: Sequence[Array], is_smooth: bool = False) -> Tiling:
+    def tiling(self, arrays: Sequence[Array], **how: bool) -> Tiling:
         x, dropout, key = self.skeleton.fill(arrays)
-        return Tiling(self.reach, x, dropout, key, is_smooth)
+        return Tiling(self.reach, x, dropout, key, **how)
 
-    def forward(self, *arrays: Array) -> Arrays:
-        return self.tiling(arrays).forward()
+    def forward(self, *arrays: Array, apart: bool = False) -> Arrays:
+        return self.tiling(arrays, apart=apart).forward()
 
-    def saved(self, primals: Arrays, outputs: Arrays) -> Arrays:
+    def saved(self, tiling: Tiling, outputs: Arrays) -> Arrays:
         """What the tiles' gradient needs of the forward pass."""
         return outputs
 
-    def with_kernel(self, name: str, run: Callable[..., Arrays], moving: list[bool]) -> Any:
-        """What runs for "attend" or "pull" outside `vmap`, in place of `run`."""
-        return run
+    def platform_rules(self, run: Callable[..., Arrays], moving: list[bool] | None) -> Any:
+        """For `attend`, or given which arrays are `moving`, for `pull`."""
+        return {"run_on": {"cpu": functools.partial(run, apart=True)}}
 
     def op(self, name: Hashable, run: Callable[..., Arrays], types: Any, **rules: Any) -> Op:
         return Op(run, types, self.source, (name, self.settings), **rules)
@@ -76,8 +76,8 @@ class Operations:
             (tangent,) = self.push(moving)(*primals, *outputs, *select(tangents, moving))
             return outputs, [tangent, *[None] * (len(outputs) - 1)]
 
-        run = self.with_kernel("attend", self.forward, [])
-        op = self.op("attend", run, self.out_types, jvp=jvp, run_example=self.forward)
+        rules = self.platform_rules(self.forward, None)
+        op = self.op("attend", self.forward, self.out_types, jvp=jvp, **rules)
         return op
 
     def push(self, moving: list[bool]) -> Op:
@@ -85,7 +85,9 @@ class Operations:
 
         def run(*args: Array) -> Arrays:
             primals, _, tangents = sections(args, len(moving), len(self.out_types))
-            f = lambda *values: self.tiling(replace(primals, moving, values), True).forward()
+            f = lambda *values: self.tiling(
+                replace(primals, moving, values), is_smooth=True
+            ).forward()
             _, (tangent, _, _) = jax.jvp(f, select(primals, moving), tangents)
             return [tangent]
 
@@ -102,14 +104,14 @@ class Operations:
         """`(*primals, *outputs, cotangent) -> cotangents`."""
         types = [t.update(weak_type=False) for t in select(self.types, moving)]
 
-        def run(*args: Array, is_smooth: bool = False) -> Arrays:
+        def run(*args: Array, is_smooth: bool = False, apart: bool = False) -> Arrays:
             primals, outputs, (cotangent,) = sections(args, len(moving), len(self.out_types))
-            tiling = self.tiling(primals, is_smooth)
+            tiling = self.tiling(primals, is_smooth=is_smooth, apart=apart)
             # The outputs that it is given have no tangents.
-            outputs = tiling.forward() if is_smooth else self.saved(primals, outputs)
+            outputs = tiling.forward() if is_smooth else self.saved(tiling, outputs)
             gradient = tiling.backward(outputs, cotangent, with_bias=moving[3])
             pairs = zip(select(gradient, moving[:4]), types, strict=True)
             return [jnp.asarray(x, t.dtype) for x, t in pairs]
 
-        rules = {"smooth": functools.partial(run, is_smooth=True), "run_example": run}
-        return self.op(("pull", *moving), self.with_kernel("pull", run, moving), types, **rules)
+        smooth, rules = functools.partial(run, is_smooth=True), self.platform_rules(run, moving)
+        return self.op(("pull", *moving), run, types, smooth=smooth, **rules)

@@ -82,18 +82,26 @@ class _Axis(NamedTuple):
 
 
 class Tiling:
-    """If it `is_smooth`, it skips no tile, and JAX can differentiate it."""
+    """If it `is_smooth`, it skips no tile, and JAX can differentiate it.
+
+    With `apart`, a tile has one head, and so stays in a CPU's cache. Other devices want them all.
+    """
 
     def __init__(
-        self, reach: Reach, x: Heads, dropout: Any, key: PRNGKeyArray | None, is_smooth: bool
+        self,
+        reach: Reach,
+        x: Heads,
+        dropout: Any,
+        key: PRNGKeyArray | None,
+        is_smooth: bool = False,
+        apart: bool = False,
     ):
         self.is_smooth = is_smooth
         self.reach, self.x, self.dropout, self.key = reach, x, dropout, key
         batch, self.heads, _, queries, _ = x.q.shape
         self.queries, self.keys = _Axis.of(queries), _Axis.of(x.k.shape[-2])
         self.wide = jnp.promote_types(x.q.dtype, jnp.float32)
-        # One head's tile stays in a CPU's cache. Other devices want all heads at once.
-        self.apart = jax.default_backend() == "cpu" and jax.device_count() == 1
+        self.apart = apart and jax.typeof(x.q).sharding.mesh.empty
         self.head_tiles = batch * self.heads if self.apart else 1
 
     def forward(self) -> Arrays:

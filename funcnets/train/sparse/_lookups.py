@@ -32,6 +32,7 @@ from ...tracing import (
     as_array,
     bind,
     interpret,
+    operation_of,
     scan_sizes,
     sections,
     trace,
@@ -71,7 +72,8 @@ class Reader:
         return list(map(_full, interpret(jaxpr, args, self._equation)))
 
     def _equation(self, eqn: Equation, *args: Readable) -> Sequence[Readable]:
-        rule = _RULES.get(eqn.primitive.name) if any(isinstance(x, Table) for x in args) else None
+        has_table = any(isinstance(x, Table) for x in args)
+        rule = _RULES.get(operation_of(eqn).name) if has_table else None
         outs = rule and rule(self, eqn, *args)
         return (
             bind(eqn, *(_full(x) if isinstance(x, Table) else x for x in args))
@@ -108,12 +110,12 @@ class Reader:
         return outs
 
     def _checkpoint(self, eqn: Equation, *args: Readable) -> list[Any]:
-        run = lambda: self(eqn.params["jaxpr"], args)
+        params = operation_of(eqn).params
+        run = lambda args: self(params["jaxpr"], args)
         if not self.place:
-            return run()
-        prevent_cse = eqn.params["prevent_cse"] is not False
-        inner = lambda args: self(eqn.params["jaxpr"], args)
-        return jax.checkpoint(inner, policy=eqn.params["policy"], prevent_cse=prevent_cse)(args)
+            return run(args)
+        prevent_cse = params["prevent_cse"] is not False
+        return jax.checkpoint(run, policy=params["policy"], prevent_cse=prevent_cse)(args)
 
     def _cond(self, eqn: Equation, chosen: Array, *args: Readable) -> Sequence[Readable] | None:
         if eqn.params.get("branches_platforms"):

@@ -1,0 +1,42 @@
+"""Lets `jax.experimental.checkify` see the user's code in a loop that runs as an Op.
+
+Checkify looks only into JAX's own primitives, and has no public way to learn another. So beside
+such an Op stands a *twin*: the same steps in plain `lax`, whose results nothing uses. Checkify adds
+its errors to the twin, and otherwise the twin is dropped as dead code. The Op itself runs a copy of
+the steps with no `checkify.check` in it, since nothing could functionalise one there.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import checkify
+from jaxtyping import Array, Bool
+
+from ..tracing import Op, Program, has_checks, has_other_effects, trace
+
+Flag = Bool[Array, ""]
+
+
+def without_checks(step: Program) -> Program:
+    if not has_checks(step):
+        return step
+    checked = checkify.checkify(lambda *args: step(*args), checkify.user_checks)
+    return trace(lambda *args: (checked(*args)[1], None), *step.in_types).program
+
+
+def add_twin(step: Program, twin: Callable[[Callable[[Flag], Flag]], object]) -> None:
+    """`twin(gate)` runs the steps on detached inputs, and passes its condition through `gate`.
+
+    Under `vmap` the gate is shut, and the Op's own rule adds a twin that leaves padding out. That
+    rule no longer has the user's checks, so with those, JAX maps this twin as it would `lax`.
+    """
+    if has_checks(step):
+        twin(lambda goes_on: goes_on)
+    elif not has_other_effects(step):  # a print must not come twice
+        twin(_unless_mapped)
+
+
+def _unless_mapped(flag: Flag) -> Flag:
+    shut = lambda *_: ([jnp.array(False)], (None,))
+    return Op(lambda x: [x], [jax.typeof(flag)], None, "unless_mapped", batch=shut)(flag)[0]
