@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 # Most of a test's time goes to compiling, which is quicker without LLVM's optimisations.
 UNOPTIMISED = XLA_FLAGS=--xla_backend_optimization_level=0
 
-.PHONY: example test quick slow internals loaders lint docs benchmarks install install-loaders lock
+.PHONY: example test quick slow internals loaders lint docs benchmarks device install install-loaders lock
 
 example: install
 	$(BIN)/python examples/digits.py
@@ -42,6 +42,10 @@ docs: install
 benchmarks: install-loaders
 	$(MAKE) install PYTHON=python3.12 VENV=.venv-0.11 LOCK=locks/jax-0.11.txt
 	.venv-0.11/bin/python -m benchmarks $(ROWS)
+
+# It installs nothing: PYTHON must have JAX for the device, and the packages that docs/testing.md lists.
+device:
+	$(PYTHON) -m benchmarks.device
 
 install: $(VENV)/installed
 

@@ -12,6 +12,8 @@ import pytest
 
 import funcnets as fn
 
+# Tests start other processes, which share a GPU with this one.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Accelerators multiply float32 at lower precision by default, which would hide small faults.
 jax.config.update("jax_default_matmul_precision", "highest")

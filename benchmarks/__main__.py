@@ -1,13 +1,10 @@
 """Prints one table of funcnets beside its peers, and draws three plots."""
 
 import argparse
-import os
 import pathlib
 
-import jax
-
 from . import plots, residual, table
-from .measure import in_fresh_process
+from .measure import in_fresh_process, machine
 from .table import GROUPS
 
 
@@ -19,7 +16,7 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.groups) - set(names):
         parser.error(f"no such group: {', '.join(unknown)}")
-    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores\n")
+    print(in_fresh_process(machine), end="\n\n")  # this process leaves the device to the others
     if "Haliax" not in residual.LIBRARIES:
         print("Haliax is not installed, and is left out.\n")
     print("| work | funcnets | peers | limit | best peer / funcnets | target |")

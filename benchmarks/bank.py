@@ -97,7 +97,9 @@ def rows(repeats):
     }
     for _ in range(2):
         expected, *others = (work() for work in contenders.values())
-        np.testing.assert_allclose([x["loss"] for x in others], float(expected), rtol=1e-5)
+        np.testing.assert_allclose(
+            [x["loss"] for x in others], float(expected), rtol=fn.testing.tolerance(np.float32, 6)
+        )
     timings = warm(contenders, 3 * repeats)
     against_dense = lambda name: {"funcnets": timings[name], "dense Adam": timings["dense Adam"]}
     yield Row("training step, bank of 500, `donate=True`", against_dense("donating"), "1x")

@@ -15,6 +15,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+import funcnets as fn
+
 ROOT = pathlib.Path(__file__).parent.parent
 
 
@@ -62,6 +64,11 @@ def warm(contenders: dict[str, Callable[[], object]], repeats: int) -> dict[str,
     return interleave({name: sampler(work) for name, work in contenders.items()}, repeats)
 
 
+def allowed(tolerance: float) -> float:
+    """A row's tolerance, or the kit's for a long computation where this device rounds more."""
+    return max(tolerance, fn.testing.tolerance(np.float32, 700))
+
+
 def checked(contenders: dict[str, Callable[[], object]], tolerance: float, first_only=False):
     """Asserts that all give the same arrays, or the same first array."""
     arrays = lambda name: jax.tree.leaves(contenders[name]())[: 1 if first_only else None]
@@ -70,7 +77,7 @@ def checked(contenders: dict[str, Callable[[], object]], tolerance: float, first
     floor = np.median([abs(b).max() for b in expected] or 0)
     for name in contenders:
         for a, b in zip(arrays(name), expected, strict=True):
-            atol = tolerance * max(abs(b).max(), floor)
+            atol = allowed(tolerance) * max(abs(b).max(), floor)
             np.testing.assert_allclose(a, b, rtol=0, atol=atol, err_msg=name)
     return contenders
 
@@ -88,6 +95,10 @@ def largest_program():
     most = max(counts, key=lambda count: count.argument_size_in_bytes)
     held = most.argument_size_in_bytes + most.output_size_in_bytes - most.alias_size_in_bytes
     return {"peak": held + most.temp_size_in_bytes, "held": held}
+
+
+def machine():
+    return f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores"
 
 
 def peak_bytes():
@@ -124,7 +135,9 @@ def compile_row(work: str, function: Callable, names, repeats: int, target: str,
     runs = [{name: sample(name) for name in names} for _ in range(repeats)]
     for _, result in runs[0].values():
         expected = runs[0]["funcnets"][1]
-        np.testing.assert_allclose(result, expected, rtol=0, atol=1e-3 * np.abs(expected).max())
+        np.testing.assert_allclose(
+            result, expected, rtol=0, atol=allowed(1e-3) * np.abs(expected).max()
+        )
     return Row(work, {name: Timing.of([run[name][0] for run in runs]) for name in names}, target)
 
 

@@ -1,6 +1,7 @@
 """The groups of rows, and how a row is written."""
 
 from . import (
+    accelerator,
     attention,
     bank,
     convolution,
@@ -44,6 +45,7 @@ GROUPS = {
     "remat": remat.rows,
     "layers": layers.rows,
     "attention": attention.rows,
+    "accelerator": accelerator.rows,
     "experts": experts.rows,
     "conv": convolution.rows,
     "decode": decode.rows,

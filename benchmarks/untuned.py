@@ -15,7 +15,7 @@ from flax import nnx
 
 import funcnets as fn
 
-from .measure import Row, normal, warm
+from .measure import Row, allowed, normal, warm
 from .residual import stepper
 from .training import clipped_adamw
 from .weights import by_name, with_weights
@@ -150,7 +150,7 @@ def contenders(name):
         steps[peer] = stepper(*peer_step(*build(*model, depth, dtype, x), weights), [x])
     losses = {name: [step() for _ in range(3)] for name, step in steps.items()}
     for peer, own in losses.items():
-        rtol = 1e-3 if dtype == jnp.float32 else 2e-2
+        rtol = allowed(1e-3 if dtype == jnp.float32 else 2e-2)
         np.testing.assert_allclose(own, losses["funcnets"], rtol, err_msg=f"{name}, {peer}")
     return steps
 

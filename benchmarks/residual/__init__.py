@@ -10,7 +10,7 @@ import importlib.util
 import jax
 import numpy as np
 
-from ..measure import Row, in_fresh_process, interleave, seconds, warm
+from ..measure import Row, allowed, in_fresh_process, interleave, seconds, warm
 
 LIBRARIES = {
     "funcnets": "ours",
@@ -67,7 +67,9 @@ def same_start(depth, width, size):
             state, loss = library(name).step(state, *data)
             losses[name].append(loss)
         states[name] = state
-        np.testing.assert_allclose(losses[name], losses["funcnets"], rtol=1e-4, err_msg=name)
+        np.testing.assert_allclose(
+            losses[name], losses["funcnets"], rtol=allowed(1e-4), err_msg=name
+        )
     return states, data
 
 
@@ -124,7 +126,9 @@ def fit_rows(repeats, steps=2000):
 
     for name in LIBRARIES:
         losses[name] = np.array(run(name)[:50])
-        np.testing.assert_allclose(losses[name], losses["funcnets"], rtol=1e-3, err_msg=name)
+        np.testing.assert_allclose(
+            losses[name], losses["funcnets"], rtol=allowed(1e-3), err_msg=name
+        )
     per_step = lambda name: lambda: seconds(lambda: run(name)[-1]) / steps
     timings = interleave({name: per_step(name) for name in LIBRARIES}, repeats)
     yield Row("tiny model, a step of `fit`", timings, "2x")

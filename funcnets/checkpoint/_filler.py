@@ -10,7 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
-from ..tree import Fixed, PerLayer, aligned_empty, is_array, on_host, put, store_floats
+from ..tree import (
+    Fixed,
+    PerLayer,
+    aligned_empty,
+    is_array,
+    named_sharding,
+    on_host,
+    put,
+    put_share,
+    stack_arrays,
+    store_floats,
+    within,
+)
 from ._encoding import encode
 from ._names import Name, Named, map_named
 from ._saved import Saved
@@ -91,6 +103,10 @@ class Filler:
         if whole := self.whole.get(tuple(names)):
             return whole.array
         layer = jax.ShapeDtypeStruct(shape[len(lengths) :], expected.array.dtype)
+        # On a mesh, each layer goes to its devices as it is read, so no host holds them all.
+        spread = None if expected.kind else named_sharding(named.leaf)
+        of_layer = spread and spread.update(spec=jax.P(*tuple(spread.spec)[len(lengths) :]))
+        send = lambda x: put_share(x, of_layer) if of_layer else x
         rows: Any = None
         absent = []
         for i, name in enumerate(names):
@@ -100,10 +116,10 @@ class Filler:
                     text = found.kind == "str"  # whose length may differ
                     rows = (
                         [None] * len(names)
-                        if text
+                        if text or spread
                         else aligned_empty((len(names), *layer.shape), found.array.dtype)
                     )
-                rows[i] = found.array
+                rows[i] = send(found.array)
                 continue
             absent.append(i)
             self.absent.append(name)
@@ -119,7 +135,10 @@ class Filler:
         if absent and rows is not None:
             own = list(by_name(Stored(names, len(lengths), expected)))
             for i in absent:
-                rows[i] = own[i][1].array
+                rows[i] = send(own[i][1].array)
+        if spread and rows is not None:
+            with within(spread.mesh):
+                return stack_arrays(rows).reshape(shape) if lengths else rows[0]
         return rows.reshape(shape) if isinstance(rows, np.ndarray) else rows
 
     def _decode(self, found: Any, named: Named) -> object:

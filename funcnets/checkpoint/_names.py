@@ -119,10 +119,12 @@ def named_leaves(tree: PyTree, root: Name = ()) -> list[Named]:
     return found
 
 
-def named_arrays(tree: PyTree) -> dict[KeyPath, Named]:
+def named_arrays(
+    tree: PyTree, is_array: Callable[[object], bool] = eqx.is_array
+) -> dict[KeyPath, Named]:
     """By their paths in the tree as it is stored."""
-    paths = (path for path, x in by_path(tree).items() if eqx.is_array(x))
-    return dict(zip(paths, (x for x in named_leaves(tree) if eqx.is_array(x.leaf)), strict=True))
+    paths = (path for path, x in by_path(tree).items() if is_array(x))
+    return dict(zip(paths, (x for x in named_leaves(tree) if is_array(x.leaf)), strict=True))
 
 
 def in_moments(names: Iterable[str], state: State, root: Name = ()) -> Iterator[tuple[str, Name]]:

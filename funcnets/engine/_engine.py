@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import DTypeLike, PRNGKeyArray, PyTree
 
-from ..tracing import Remat, as_array, check_no_manual_axes, compile_once, slicing_late
+from ..tracing import Arrays, Remat, as_array, check_no_manual_axes, compile_once, slicing_late
 from ..tree import fingerprint, first_difference, is_symbolic, show_path
+from ._carry import convert
 from ._execute import Layout, Piece, execute
 from ._failure import as_steps, spoil_outside
 from ._keys import key_at
 from ._options import check_options, check_unrolled
 from ._patches import find_patches
-from ._plan import plan, plan_open
-from ._steps import Body, Step, trace_runs
+from ._plan import Segment, plan
+from ._steps import Body, Step, StepRun, trace_runs
 from ._valid import PADDED_REMAT
 from ._xs import Inputs
 
@@ -58,8 +59,8 @@ def run_loop(
     if padded:
         valid, remat = as_steps(valid, "valid", inputs.length), remat or PADDED_REMAT
         check_no_manual_axes([valid], "`valid=`")
-    traced = dataclasses.replace(inputs, length=_ANY_LENGTH) if is_open else inputs
-    carry, runs = trace_runs(body, init, traced, reverse, optional=padded)
+    follow = _trace_one_run if is_open else trace_runs
+    carry, runs = follow(body, init, inputs, reverse, padded)
     number = {step: i for i, step in enumerate(dict(runs))}
     steps, last = list(number), runs[-1][0]
     if inputs.length == 0:
@@ -80,7 +81,9 @@ def run_loop(
         (k, None) for p in patches.values() for k in p.parts
     ]
     segments = (
-        plan_open(runs, inputs.length) if is_open else plan(runs, remat == "nested", detached_steps)
+        [Segment((last,), None, inputs.length, None, False)]
+        if is_open
+        else plan(runs, remat == "nested", detached_steps)
     )
     pieces = [Piece.of(segment, number) for segment in segments]
     layout = Layout(tuple(pieces), tuple(outputs), bool(reverse), unroll)
@@ -100,6 +103,23 @@ def run_loop(
         carry, ys = spoil_outside((carry, ys), valid, "valid", inputs.length)
     ys = [ys[k] if j is None else as_array(inputs.arrays[j]) for k, j in enumerate(forwards)]
     return last.after.skeleton.fill(carry), last.y.fill(ys)
+
+
+def _trace_one_run(
+    body: Body, init: PyTree, inputs: Inputs, reverse: bool, padded: bool
+) -> tuple[Arrays, list[StepRun]]:
+    """A symbolic length cannot be cut. So weak types settle beforehand, as in `lax.scan`."""
+    inputs = dataclasses.replace(inputs, length=_ANY_LENGTH)
+    carry, runs = trace_runs(body, init, inputs, reverse, optional=True)
+    (first, _), (last, _) = runs[0], runs[-1]
+    if not all(
+        a == b or a.weak_type for a, b in zip(first.before.types, last.after.types, strict=True)
+    ):
+        raise TypeError(
+            "The loop's length is symbolic, but its carry changes dtype in the first step. Give "
+            "`init` the dtypes that a step returns."
+        )
+    return list(map(convert, carry, last.before.types)), runs[-1:]
 
 
 def _output_dtypes(steps: list[Step]) -> list[DTypeLike | None]:

@@ -29,18 +29,6 @@ def plan(runs: list[StepRun], nested: bool, detached_steps: int) -> list[Segment
     return segments
 
 
-def plan_open(runs: list[StepRun], length: int) -> list[Segment]:
-    """For a symbolic length, of which only the first step is sure to exist."""
-    if len(runs) > 2:
-        raise TypeError(
-            "The loop's length is symbolic, but its carry takes several steps to settle. Give "
-            "`init` the shapes and dtypes that a step returns."
-        )
-    counts = [length] if len(runs) == 1 else [1, length - 1]
-    pairs = zip(runs, counts, strict=True)
-    return [Segment((step,), None, count, None, False) for (step, _), count in pairs]
-
-
 def _cut(runs: list[StepRun], at: int) -> tuple[list[StepRun], list[StepRun]]:
     """The first `at` steps, and the rest."""
     head, tail = [], []

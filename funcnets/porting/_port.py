@@ -1,6 +1,7 @@
 """Moves arrays between another library's model and one of ours."""
 
 import collections
+import contextlib
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,11 +14,11 @@ from jaxtyping import DTypeLike, PyTree
 from ..checkpoint import Filler, named_leaves, restore
 from ..checkpoint.files import Contents, Stored, Tensor, by_name
 from ..tree import is_array
-from ._links import Conversion
+from ._links import Conversion, Portion
 from ._plan import Pairing
 from ._read import read_as_named
 from ._rules import Rules, RuleTable
-from ._source import ForeignPath, Source, replaced
+from ._source import Source, replaced
 
 Like = TypeVar("Like")
 
@@ -43,9 +44,10 @@ def port(
     >>> fn.port(like, source, rules)["head"](jnp.ones(2)).tolist()
     [2.0, 2.0, 2.0]
     """
-    plan = Pairing(like, Source(_tree_of(source, "port")), Rules(rules, axis), ignore)
-    plan.check("port")
-    tree = restore(filler := Filler(Contents(Ported(plan, once=True), {})), like)
+    with contextlib.ExitStack() as files:
+        plan = Pairing(like, Source(_tree_of(source, "port", files)), Rules(rules, axis), ignore)
+        plan.check("port")
+        tree = restore(filler := Filler(Contents(Ported(plan, once=True), {})), like)
     if filler.unfilled:
         raise ValueError(
             f"{filler.unfilled[0]} is not ported, and `like` has only its shape. Build `like` with "
@@ -95,9 +97,9 @@ def export(
     return replaced(like, tied | arrays)
 
 
-def _tree_of(source: object, call: str) -> PyTree:
+def _tree_of(source: object, call: str, files: contextlib.ExitStack | None = None) -> PyTree:
     is_path = isinstance(source, (str, os.PathLike))
-    return dict(read_as_named(source, call)) if is_path else source
+    return dict(read_as_named(source, call, files)) if is_path else source
 
 
 def _wider(a: DTypeLike, b: DTypeLike) -> DTypeLike:
@@ -122,7 +124,7 @@ class Ported(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         link = self.links[name]
-        pieces = (piece.of(self._array(piece.path)) for piece in link.pieces)
+        pieces = (piece.of(self._array(piece)) for piece in link.pieces)
         if link.conversion.function:  # which must not round as a narrow checkpoint does
             pieces = (x.astype(_wider(x.dtype, link.dtype), copy=False) for x in pieces)
         return Tensor(link.conversion(*pieces).astype(link.dtype, copy=False))
@@ -133,9 +135,14 @@ class Ported(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self.links)
 
-    def _array(self, path: ForeignPath) -> np.ndarray:
+    def _array(self, piece: Portion) -> np.ndarray:
+        path, array = piece.path, np.asarray(self.arrays[piece.path])
         self.readers[path] -= self.once
-        return np.asarray(self.arrays[path] if self.readers[path] else self.arrays.pop(path))
+        if not self.readers[path]:
+            del self.arrays[path]
+        elif piece.row is not None:  # its other layers come next
+            self.arrays[path] = array
+        return array
 
 
 def layer_arrays(model: PyTree) -> Iterator[tuple[str, np.ndarray]]:

@@ -1,5 +1,6 @@
 """Reads what other libraries save, without them."""
 
+import contextlib
 import functools
 import math
 import mmap
@@ -24,7 +25,7 @@ from ..checkpoint.files import (
     read_safetensors,
     start_of,
 )
-from ._source import flat_parts
+from ._source import Unread, flat_parts
 
 MAX_FILE_NESTING = 100
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3  # Flax's msgpack extension types
@@ -49,14 +50,19 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     return _plain(_nested(tree), pathlib.Path(path), 0) if isinstance(tree, Flat) else tree
 
 
-class Flat(dict[str, np.ndarray]):
+class Flat(dict[str, np.ndarray | Unread]):
     """A safetensors file's tensors."""
 
 
-def read_as_named(path: str | os.PathLike[str], call: str) -> dict[str, Any]:
-    """As `read_checkpoint`, but a safetensors file keeps its flat names."""
+def read_as_named(
+    path: str | os.PathLike[str], call: str, files: contextlib.ExitStack | None = None
+) -> dict[str, Any]:
+    """As `read_checkpoint`, but a safetensors file keeps its flat names.
+
+    Given `files` to keep it open in, its tensors are `Unread`.
+    """
     path = local_path(path, call)
-    tree = _read(path)
+    tree = _read(path, files)
     if isinstance(tree, Flat) and tree:
         return tree
     tree = _plain(tree, path, 0)
@@ -66,13 +72,13 @@ def read_as_named(path: str | os.PathLike[str], call: str) -> dict[str, Any]:
     return tree
 
 
-def _read(path: pathlib.Path) -> Any:
+def _read(path: pathlib.Path, files: contextlib.ExitStack | None) -> Any:
     if _is_orbax(path):
         return _orbax(path)
     if path.is_dir() and orbax_saves(path):
         raise ValueError(f"The folder {path} holds a checkpoint of funcnets. Read it by `fn.load`.")
     if holds_tensors(path):
-        return _safetensors(path)
+        return _safetensors(path, files)
     if not path.is_dir():
         if start_of(path) and not _MSGPACK_DICT.match(start_of(path)):
             raise of_another_kind(path, "a msgpack or safetensors file")
@@ -84,7 +90,7 @@ def _read(path: pathlib.Path) -> Any:
             raise ValueError(
                 f"The folder {path} holds several series, {series}. Give one checkpoint's path."
             )
-        return _read(max(steps)[2])
+        return _read(max(steps)[2], files)
     items = {entry.name: _orbax(entry) for entry in entries if _is_orbax(entry)}
     if not items:
         raise FileNotFoundError(
@@ -132,10 +138,11 @@ def _msgpack(path: pathlib.Path) -> PyTree:
         return msgpack.unpackb(data, ext_hook=extension, strict_map_key=False)
 
 
-def _safetensors(path: pathlib.Path) -> Flat:
-    with read_safetensors(path) as checkpoint:
-        tensors = checkpoint.contents([]).tensors
-        return Flat({name: tensors[name].array for name in checkpoint.names})
+def _safetensors(path: pathlib.Path, files: contextlib.ExitStack | None) -> Flat:
+    with contextlib.ExitStack() as own:
+        tensors = (files or own).enter_context(read_safetensors(path)).contents([]).tensors
+        read = lambda name: tensors[name].array
+        return Flat({n: Unread(functools.partial(read, n)) if files else read(n) for n in tensors})
 
 
 def _nested(flat: Flat) -> dict[str, Any]:

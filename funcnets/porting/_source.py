@@ -41,6 +41,17 @@ def _separator(names: Any) -> str:
     return "/" if any("/" in name for name in names) else "."
 
 
+class Unread:
+    """A tensor in an open file. It is read for each use, so that no host holds a whole model."""
+
+    def __init__(self, read: Callable[[], np.ndarray]):
+        self._read, array = read, read()
+        self.shape, self.dtype = array.shape, array.dtype
+
+    def __array__(self, *_: object, **__: object) -> np.ndarray:
+        return self._read()
+
+
 class Source:
     """`arrays` has every array by its full path. The indexes give paths by `spelling`."""
 
@@ -53,7 +64,7 @@ class Source:
             if hasattr(x, "data_ptr") and x.data_ptr():
                 self._memory[parts(path)] = x.data_ptr(), x.shape, x.stride()
             if is_array(x) or is_tensor(x):
-                self.arrays[parts(path)] = x if is_array(x) else copy_tensor(x)
+                self.arrays[parts(path)] = x if is_array(x) or type(x) is Unread else copy_tensor(x)
             elif type(x) is int and parts(path)[-1:] == ("step",):
                 self.arrays[parts(path)] = np.asarray(x)
         if not self.arrays:

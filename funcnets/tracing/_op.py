@@ -187,7 +187,7 @@ def _types(*_: object, op: Op, **__: object) -> tuple[object, object]:
 
 def _jvp(primals: Any, tangents: Any, *, op: Op, **_: object) -> tuple[Arrays, list[object]]:
     tangents = [None if _is_zero(t) else t for t in tangents]
-    rule = jvp_of(op.smooth) if op.smooth else op.jvp
+    rule = _rule_for(op.smooth) if op.smooth else op.jvp
     if all(t is None for t in tangents) or rule is None:
         outs = op(*primals)
         out_tangents = [None] * len(outs)
@@ -195,6 +195,18 @@ def _jvp(primals: Any, tangents: Any, *, op: Op, **_: object) -> tuple[Arrays, l
         outs, out_tangents = rule(list(primals), tangents)
     zero = lambda x: ad.Zero(jax.typeof(x).to_tangent_aval())
     return outs, [zero(x) if t is None else t for x, t in zip(outs, out_tangents, strict=True)]
+
+
+def _rule_for(smooth: Callable[..., Arrays]) -> JVP:
+    """Under `jax_remat3`, only `linearize` keeps the checkpoints that bound its memory."""
+
+    def linearised(primals: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
+        moving = [t is not None for t in tangents]
+        f = lambda *values: smooth(*replace(primals, moving, values))
+        outs, linear = jax.linearize(f, *select(primals, moving))
+        return outs, linear(*select(tangents, moving))
+
+    return linearised if jax.config.values["jax_remat3"] else jvp_of(smooth)
 
 
 def _transpose(cotangents: Any, *args: Any, op: Op, **_: Any) -> Sparse:

@@ -1,9 +1,11 @@
 """Compiles a traced step on a trainer's flat arrays, since flattening modules takes long.
 
-`step` makes new arrays, and `fit` and `donate=True` work in place. Two things follow for `fit`:
+`step` makes new arrays, and `fit` and `donate=True` work in place. Three things follow for `fit`:
 
 - A small step runs many times in one call, in a loop on the device. Its count is an argument, so a
   step's bits do not depend on how the steps are grouped.
+- A call is told which step it should start at, and otherwise takes none. So the next call can be
+  sent before this one is known to have been finite.
 - A step that can raise, as with `eqx.error_if`, is cut in two. Only when the part that can raise
   has finished does the rest overwrite anything. If the state is little, new arrays are quicker.
 """
@@ -75,14 +77,15 @@ class Outputs(NamedTuple):
 class Executable(NamedTuple):
     """`call(changed, read, data)` gives the changed arrays anew, and Outputs.
 
-    In `fit` it takes a count of steps too. With a `capacity` above one, its data and metrics have a
-    leading axis of that length.
+    In `fit` it also takes `[how many steps, the first of them]`. With a `capacity` above one, its
+    data and metrics have a leading axis of that length.
     """
 
     call: Callable[..., tuple[Arrays, Outputs]]
     access: Access
     capacity: int
     data_read: tuple[int, ...]
+    may_run_ahead: bool  # a call that takes no step changes nothing, and cannot raise
     jitted: Callable[..., object]  # the same object for all steps that share their compiled code
 
 
@@ -132,10 +135,14 @@ def compile_step(
         if not fits:
             changed, metrics = one(changed, data)
             return changed, Outputs(metrics)
-        count, *passed = rest
+        (count, first_step), *passed = rest
+        steps, *others = changed
+        is_next = steps == first_step
         if capacity > 1:
-            return _take_many(one, capacity, changed, data, count)
-        changed, (*metrics, taken) = one(changed, data, *passed)
+            return _take_many(one, capacity, changed, data, jnp.where(is_next, count, 0))
+        # The guard holds back a step whose number is negative.
+        changed, (*metrics, taken) = one([jnp.where(is_next, steps, -1), *others], data, *passed)
+        changed[0] = jnp.where(is_next, changed[0], steps)
         return changed, Outputs(metrics, taken.astype(jnp.int32))
 
     held = step.held
@@ -149,7 +156,7 @@ def compile_step(
         begin = functools.partial(compile_once(run_first, [first], ("first", inputs), args), held)
         call = functools.partial(_call_in_two, begin, call)
     access = Access(inputs.changed, inputs.read, in_place)
-    return Executable(call, access, capacity, inputs.data, jitted)
+    return Executable(call, access, capacity, inputs.data, in_place and not first, jitted)
 
 
 def _without_unused(step: TracedStep) -> tuple[Program, _Inputs]:

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from ..checkpoint import Past, Saved
 from ..optim import State
-from ..tree import arrays_of
+from ..tree import is_array, split
 from ._buffers import Buffers
 from ._compile import Mode, Outputs
 from ._history import History
@@ -66,9 +66,9 @@ class Core(Saved):
 
     def _with_state(self, state: State) -> Self:
         old = self._setup
-        setup = Setup(old.method, state, old.mesh, old.donate, old.explain)
+        setup = Setup(old.method, state, old.mesh, old.data_axes, old.donate, old.explain)
         setup.past = self._past
-        return object.__new__(type(self))._become(setup, Buffers(arrays_of(state)))
+        return object.__new__(type(self))._become(setup, Buffers(split(state, is_array)[0]))
 
     def _compiled(self, mode: Mode, batch: Batch) -> Compiled:
         if self._lent:

@@ -1,11 +1,12 @@
 """`Trainer.fit`.
 
-Each batch that has been taken from the feed is in one place: in the queue, in the call that is
-running, or done with, because its step was taken or failed. What is in the queue when the run
-stops goes back to the feed.
+Each batch that has been taken from the feed is in one place: in the queue, in one of the two
+calls that may be running, or done with, because its step was taken or failed. What is in the queue
+when the run stops goes back to the feed.
 
 The steps work in place. One that is not finite is held back on the device, by its guard, so the
 trainer is still the last good one. The batch is then tried once more, with the strictest guard.
+A call that was sent behind it takes no step, and its batches go back to the queue.
 """
 
 import collections
@@ -14,14 +15,14 @@ import operator
 import os
 import sys
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 from tqdm.auto import tqdm
 
 from ..checkpoint import resume, save_run
@@ -130,7 +131,8 @@ class _Run(Generic[Trained]):
         self.calls: list[tuple[int, dict[str, np.ndarray]]] = []
         self.metrics: Callable[[], dict[str, Any]] = dict  # of the last step
         self.queue: collections.deque[Batch] = collections.deque()
-        self.running: _Call | None = None
+        self.running: collections.deque[_Call] = collections.deque()
+        self.idle_since = 0.0
         self.kind: Hashable = None  # of the last call's batches
         self.most = 1  # steps in the next call
         self.singly_until = 0  # a step, to find the one that raised
@@ -220,22 +222,31 @@ class _Run(Generic[Trained]):
 
     def _start_all(self) -> None:
         while self.queue:
-            self._wait()
-            if self.queue:
+            if len(self.running) > 1 or (self.running and not self._follows(self.running[0])):
+                self._wait()
+            else:
                 self._start("fit")
+
+    def _follows(self, call: _Call) -> bool:
+        """Whether the next batch can be sent now, to run the same code behind this call."""
+        return call.compiled.executable.may_run_ahead and call.compiled.serves_both(
+            self.queue[0], call.batches[0]
+        )
 
     def _start(self, mode: Mode) -> None:
         """Starts the steps of the first batches in the queue, as far as they are alike."""
-        first = self.queue[0]
+        first, ahead = self.queue[0], self.running[0] if self.running else None
         try:
-            compiled = self.signals.during(self.trainer._compiled, mode, first)
+            compiled = (
+                ahead.compiled
+                if ahead
+                else self.signals.during(self.trainer._compiled, mode, first)
+            )
         except Exception:
             self.queue.popleft()
             raise
         one = mode == "retry" or self.steps < self.singly_until
-        text = compiled.text_of(first)
-        is_alike = lambda batch: batch.kind == first.kind and compiled.text_of(batch) == text
-        alike = itertools.takewhile(is_alike, self.queue)
+        alike = itertools.takewhile(lambda batch: compiled.serves_both(batch, first), self.queue)
         step = compiled.executable
         batches = list(itertools.islice(alike, 1 if one else step.capacity))
         for _ in batches:
@@ -243,26 +254,31 @@ class _Run(Generic[Trained]):
         if compiled.guard == "gradient" and self.nans is None:
             self.nans = self._count_nans()
         before = None if step.access.in_place else self.trainer
-        data, began, self.kind = _stacked(batches, compiled), time.perf_counter(), first.kind
+        data, began, self.kind = compiled.data_for(batches), time.perf_counter(), first.kind
+        span = np.array([len(batches), self.steps + (len(ahead.batches) if ahead else 0)], np.int32)
         try:
-            self.trainer, outputs = self.trainer._advance(compiled, data, np.int32(len(batches)))
+            self.trainer, outputs = self.trainer._advance(compiled, data, span)
         except Exception as error:
+            self._wait()
             return self._raised(error, batches, before)
-        self.running = _Call(mode, compiled, batches, began, outputs, before)
+        self.running.append(_Call(mode, compiled, batches, began, outputs, before))
         self.most = min(self.most, step.capacity)
 
     def _wait(self) -> None:
-        if self.running is None:
+        """For the older call."""
+        if not self.running:
             return
-        (mode, compiled, batches, began, outputs, before), self.running = self.running, None
+        mode, compiled, batches, began, outputs, before = self.running.popleft()
         # With new arrays, the trainer before the call stands until a step is known to be good.
         after, self.trainer = self.trainer, cast(Trained, before or self.trainer)
         try:
             done = int(cast(Array, outputs.taken))
         except Exception as error:
+            self._take_back()
             return self._raised(error, batches, before)
+        began, self.idle_since = max(began, self.idle_since), time.perf_counter()
         capacity = compiled.executable.capacity
-        in_time = int(len(batches) * SECONDS_PER_CALL / (time.perf_counter() - began))
+        in_time = int(len(batches) * SECONDS_PER_CALL / (self.idle_since - began))
         self.most = max(1, min(in_time, capacity))
         arrays = [np.asarray(x)[None if capacity == 1 else ...] for x in outputs.metrics]
         metrics_of = lambda i: compiled.metrics.fill(x[i] for x in arrays)
@@ -274,8 +290,14 @@ class _Run(Generic[Trained]):
             self.bar.set_postfix_str(f"loss={rows['loss'][-1]:.4g}", refresh=False)
             self.bar.update(done)
         if done < len(batches):
+            self._take_back()
             self.queue.extendleft(reversed(batches[done:]))
             self._not_finite(metrics_of(done)["loss"], mode, compiled.guard)
+
+    def _take_back(self) -> None:
+        """The batches of a call that was sent behind one that failed."""
+        while self.running:
+            self.queue.extendleft(reversed(self.running.pop().batches))
 
     def _raised(self, error: Exception, batches: list[Batch], before: Core | None) -> None:
         """If one of several steps raises, they are taken again, one by one."""
@@ -322,13 +344,3 @@ def _spoilt(steps: int) -> FloatingPointError:
         f"Before step {steps}, the optimiser made NaN of a finite gradient. That is not saved. "
         "Change it, and go on from the checkpoint, or from the trainer that `fit` was called on."
     )
-
-
-def _stacked(batches: list[Batch], compiled: Compiled) -> Sequence[ArrayLike]:
-    if (capacity := compiled.executable.capacity) == 1:
-        return batches[0].data
-    buffers = [np.empty((capacity, *t.shape), t.dtype) for t in compiled.data_types]
-    for i, batch in enumerate(batches):
-        for buffer, x in zip(buffers, batch.data, strict=True):
-            buffer[i] = x
-    return buffers

@@ -1,23 +1,25 @@
 """What all the trainers of one run share, and how they find the compiled step for a batch."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from ..checkpoint import Past
 from ..containers.bank import banks_in
 from ..optim import State
 from ..tracing import Arrays, Aval, is_transformed, trace, uses_name
-from ..tree import Skeleton, fingerprint, outline, put, split, within
+from ..tree import Skeleton, fingerprint, is_array, outline, put, split, stack_arrays, within
 from ._buffers import Buffers
 from ._compile import Executable, Mode, TracedStep, compile_step
 from ._explain import explain_compilation
-from ._mesh import place_batch, sharding_on
+from ._mesh import check_same_in_all_processes, place_batch, sharding_on
 from .batches import Batch, Batches, fits_32_bits, show_place, use_stand_ins, with_fewest_texts
 from .step import Guard, Method, measure, take_step
 
@@ -36,6 +38,27 @@ class Compiled(NamedTuple):
         """Equal for the batches of one kind that this serves."""
         return _text_of(batch, self.text_read)
 
+    def serves_both(self, batch: Batch, other: Batch) -> bool:
+        return batch.kind == other.kind and self.text_of(batch) == self.text_of(other)
+
+    def data_for(self, batches: list[Batch]) -> Sequence[ArrayLike]:
+        """For one call of `fit`. Arrays that are on the device stay there."""
+        if (capacity := self.executable.capacity) == 1:
+            return batches[0].data
+
+        def stacked(kind: Aval, *rows: Any) -> ArrayLike:
+            if all(isinstance(x, jax.Array) for x in rows):
+                return _stack_on_device(*rows, *rows[-1:] * (capacity - len(rows)))
+            buffer = np.empty((capacity, *kind.shape), kind.dtype)
+            for i, x in enumerate(rows):
+                buffer[i] = x
+            return buffer
+
+        return list(map(stacked, self.data_types, *(batch.data for batch in batches)))
+
+
+_stack_on_device = jax.jit(lambda *rows: stack_arrays(rows))
+
 
 def _text_of(batch: Batch, read: frozenset[int]) -> Hashable:
     return fingerprint(tuple((i, batch.texts[i]) for i in sorted(read))) if read else None
@@ -49,10 +72,12 @@ class Setup:
         method: Method,
         state: State,
         mesh: Mesh | None,
+        data_axes: tuple[str, ...],
         donate: bool,
         explain: bool,
     ):
-        arrays, self.state = split(state)
+        arrays, self.state = split(state, is_array)
+        self.data_axes, self._compared = data_axes, set()
         self.method, self.mesh, self.donate, self.explain = method, mesh, donate, explain
         self.shardings = [sharding_on(mesh, x) for x in arrays] if mesh else None
         self.batches = Batches(banks_in(state.model))
@@ -69,7 +94,10 @@ class Setup:
         batch = self.batches.read(arguments)
         if self.mesh is None:
             return batch
-        return batch.with_data([place_batch(x, self.mesh) for x in batch.data])
+        if jax.process_count() > 1 and batch.kind not in self._compared and not is_transformed():
+            check_same_in_all_processes(batch.data)
+            self._compared.add(batch.kind)
+        return batch.with_data([place_batch(x, self.mesh, self.data_axes) for x in batch.data])
 
     def compiled(self, mode: Mode, state: Buffers, types: int, batch: Batch) -> Compiled:
         lasting = not is_transformed()
@@ -92,7 +120,9 @@ class Setup:
 
         def with_texts(texts: Sequence[Any]) -> TracedStep:
             flat = lambda arrays, data: self._flat(mode, arrays, batch.fill(data, texts))
-            with within(self.mesh):
+            # So that the loss can name the mesh's axes.
+            named = self.mesh and jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
+            with within(self.mesh), named or contextlib.nullcontext():
                 program, held, found = trace(flat, arrays, batch.data)
             return TracedStep(program, held, len(arrays), *found)
 

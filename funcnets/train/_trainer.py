@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 import equinox as eqx
@@ -14,12 +14,12 @@ from ..containers.bank import banks_in
 from ..engine import check_key
 from ..optim import PerLayerOptimiser, State, Trainable, check_padding, shaped_like, start_optimiser
 from ..tracing import initialise
-from ..tree import Fixed, arrays_of, outline, put, within
+from ..tree import Fixed, arrays_of, by_path, is_array, outline, put, split, within
 from ._buffers import Buffers
 from ._core import Core
 from ._evaluate import evaluate
 from ._fit import FitOptions, fit
-from ._mesh import automatic, mesh_of, sharding_on, split_like
+from ._mesh import automatic, checked_axes, mesh_of, sharding_on, split_like
 from ._setup import Setup
 from .step import Method
 
@@ -39,8 +39,9 @@ class Trainer(Core, Generic[Model]):
     `loss` returns a scalar or a `fn.Loss`. Given `key`, step `i` passes it `key=fold_in(key, i)`.
 
     With `sparse`, a bank's entry rests, with its optimiser state, in the steps that give it no
-    gradient. `mesh` splits each batch over devices. With `donate`, a step reuses the memory of the
-    trainer that takes it, and so uses it up. With `explain`, each compilation prints its cause.
+    gradient. `mesh` splits each batch over devices: over its `data_axis`, or by default all its
+    axes. With `donate`, a step reuses the memory of the trainer that takes it, and so uses it up.
+    With `explain`, each compilation prints its cause.
 
     >>> loss = lambda w, x: (w * x - 6.0) ** 2
     >>> trainer, metrics = fn.Trainer(jnp.array(1.0), optax.sgd(0.125), loss).step(2.0)
@@ -59,6 +60,7 @@ class Trainer(Core, Generic[Model]):
         key: PRNGKeyArray | None = None,
         sparse: bool = False,
         mesh: Mesh | None = None,
+        data_axis: str | Sequence[str] | None = None,
         donate: bool = False,
         explain: bool = False,
     ):
@@ -73,8 +75,15 @@ class Trainer(Core, Generic[Model]):
         if isinstance(optimiser, PerLayerOptimiser):
             method = method._replace(optimiser=optimiser.inner, rates=optimiser.rates)
         mesh = mesh_of(model) if mesh is None else automatic(mesh)
-        state = _start(method, model, key, mesh)
-        self._become(Setup(method, state, mesh, donate, explain), Buffers(arrays_of(state)))
+        if data_axis is not None and mesh is None:
+            raise ValueError("`data_axis` names axes of a mesh. Pass `mesh=`, or a sharded model.")
+        data_axes = checked_axes(mesh, data_axis or mesh.axis_names) if mesh else ()
+        is_shape = lambda x: isinstance(x, jax.ShapeDtypeStruct)
+        start = _start_by_shapes if any(map(is_shape, jax.tree.leaves(model))) else _start
+        setup = Setup(
+            method, state := start(method, model, key, mesh), mesh, data_axes, donate, explain
+        )
+        self._become(setup, Buffers(split(state, is_array)[0]))
 
     @property
     def model(self) -> Model:
@@ -211,6 +220,18 @@ def _start(method: Method, model: PyTree, key: Any, mesh: Mesh | None) -> State:
 
         def make() -> tuple[optax.OptState, dict[str, PyTree], Fixed]:
             state = start_optimiser(method.optimiser, parts, sparse)
-            return split_like(state, parameters, mesh) if mesh else state
+            return split_like(state, by_path(parameters), mesh) if mesh else state
 
         return State(steps, key, model, sparse or None, *initialise(make))
+
+
+def _start_by_shapes(method: Method, model: PyTree, key: Any, mesh: Mesh | None) -> State:
+    """A state that holds no numbers, for lowering a step or as the `like` of `fn.load`."""
+    state = eqx.filter_eval_shape(lambda model: _start(method, model, key, None), model)
+    if mesh is None:
+        return state
+    own = by_path(model)
+    placed = lambda path, x: put(x, sharding_on(mesh, own[path])) if is_array(x) else x
+    model = jax.tree.map_with_path(placed, state.model)
+    arrays = {path: x for path, x in by_path(model).items() if is_array(x)}
+    return split_like(state._replace(model=None), arrays, mesh)._replace(model=model)

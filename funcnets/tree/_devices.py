@@ -37,6 +37,18 @@ def put(x: Any, sharding: Any) -> Array:
     return jax.device_put(x, sharding)
 
 
+def put_share(x: Any, sharding: NamedSharding) -> Array:
+    """`put`, for an array that all processes have. JAX's own would gather it, to compare them."""
+    is_local = isinstance(x, (np.ndarray, np.generic)) or x.is_fully_addressable
+    if (
+        sharding.is_fully_addressable
+        or not is_local
+        or jnp.issubdtype(x.dtype, jax.dtypes.extended)
+    ):
+        return put(x, sharding)
+    return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index])
+
+
 def copy_array(x: Array) -> Array:
     # `device_put` needs no compiling, but cannot copy what is spread over processes.
     return jax.device_put(x, may_alias=False) if x.is_fully_addressable else x.copy()

@@ -80,6 +80,18 @@ def watch_outside(index: ArrayLike, size: int, what: str) -> None:
 def _gather(arrays: list[Array], index: Int[Array, "..."]) -> list[Array]:
     def rows(array: Array) -> Array:
         mode = "fill" if eqx.is_inexact_array(array) else "clip"
-        return array.at[index].get(mode=mode, wrap_negative_indices=False)
+        sharding = _sharding_of_rows(array, index)
+        return array.at[index].get(mode=mode, wrap_negative_indices=False, out_sharding=sharding)
 
     return [rows(array) for array in arrays]
+
+
+def _sharding_of_rows(array: Array, index: Array) -> jax.NamedSharding | None:
+    """Under explicit sharding, JAX leaves this to the caller. The index's axes come first."""
+    of_array, of_index = (jax.typeof(x).sharding for x in (array, index))
+    if not any((*of_array.spec, *of_index.spec)):
+        return None
+    used = set(jax.tree.leaves(tuple(of_index.spec)))
+    rest = (x if used.isdisjoint(jax.tree.leaves(x)) else None for x in tuple(of_array.spec)[1:])
+    mesh = of_index.mesh if any(of_index.spec) else of_array.mesh
+    return jax.NamedSharding(mesh, jax.P(*of_index.spec, *rest))

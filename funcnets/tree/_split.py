@@ -1,6 +1,6 @@
 """Separates a pytree's arrays from everything else."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -20,11 +20,13 @@ class Skeleton(NamedTuple):
         return self.treedef.unflatten([next(arrays) if x is None else x for x in self.leaves])
 
 
-def split(tree: PyTree) -> tuple[list[Array], Skeleton]:
+def split(
+    tree: PyTree, is_array: Callable[[object], bool] = eqx.is_array
+) -> tuple[list[Array], Skeleton]:
     leaves, treedef = jax.tree.flatten(tree)
     arrays, others = [], []
     for leaf in leaves:
-        if eqx.is_array(leaf):
+        if is_array(leaf):
             arrays.append(leaf)
             others.append(None)
         else:

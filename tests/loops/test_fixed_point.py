@@ -254,11 +254,10 @@ def test_coarse_rounding_excuses_no_more_than_it_explains():
     assert abs(slow - 50) < 0.02
 
 
-def test_a_devices_own_products_count_as_rounding(monkeypatch):
+def test_a_devices_own_products_count_as_rounding():
     def noise(platform, precision):
-        monkeypatch.setattr(jax, "default_backend", lambda: platform)
         product = lambda z: ([jnp.dot(z, z, precision=precision)], None)
-        return inner_rounding(trace(product, jnp.ones((2, 2)))[0], 0)
+        return inner_rounding(trace(product, jnp.ones((2, 2)))[0], 0, platform)
 
     assert [noise(name, "default") for name in ("cpu", "gpu", "tpu")] == [None, 2**-10, 2**-7]
     assert noise("gpu", "highest") is None and noise("cpu", "BF16_BF16_F32") == 2**-7

@@ -123,7 +123,8 @@ def gradient_memory(n, **options):
 
 def test_remat_bounds_memory():
     carry = 4000
-    assert gradient_memory(1009) > 2 * 1009 * carry
+    stored = 1 if jax.config.values["jax_remat3"] else 2  # arrays for each step
+    assert gradient_memory(1009) > stored * 1009 * carry
     assert gradient_memory(1009, remat=True) < 1.1 * 1009 * carry
     assert gradient_memory(1009, remat="nested") < 3 * 32 * carry
 

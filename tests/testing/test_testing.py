@@ -16,6 +16,7 @@ import funcnets as fn
 from funcnets.testing import assert_close, check_layer, compilations, strategies, unrolled
 from funcnets.testing._suite import PROPERTIES
 
+from .. import faults
 from ..reference import KEY
 
 X = jnp.linspace(-1, 1, 4)
@@ -32,6 +33,17 @@ def command(*args):
 def test_the_suite_passes():
     done = command("--examples=1")
     assert done.returncode == 0 and "68 passed, 0 failed" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("products", ["tf32", "bfloat16"])
+def test_the_suite_passes_and_still_bites_where_products_round_coarsely(products):
+    rows = ["fixed_point", "attention", "layers", "steps", "training", "sparse_training"]
+    arguments = [faults.COARSE, products, "--examples=1", "--dtypes=float32", "--only", *rows]
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    shown = {"tf32": "0.0049", "bfloat16": "0.039"}[products]
+    assert done.returncode == 0 and f"operations: {shown}" in done.stdout, done.stdout + done.stderr
+    assert faults.is_caught(faults.FAULTS["the Trainer does nothing"], products)
 
 
 def test_an_absent_device_is_an_error():

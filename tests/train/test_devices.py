@@ -5,17 +5,21 @@ import os
 import socket
 import subprocess
 import sys
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
+import llama_sharded
+import numpy as np
 import optax
 import pytest
 
 import funcnets as fn
 from funcnets.testing import assert_close, compilations
+from funcnets.testing._training import assert_same_updates
 
 from ..reference import KEY, normal
-from . import distributed
+from . import distributed, sharded_llama
 
 SIMULATED = jax.default_backend() == "cpu" and jax.device_count() == 8
 on_eight_devices = pytest.mark.skipif(not SIMULATED, reason="runs in the process started below")
@@ -160,22 +164,36 @@ def test_a_trainer_on_arrays_with_explicit_sharding():
     assert_close(jax.device_get(actual), expected)
 
 
+def in_two_processes(module, devices, *arguments):
+    """What each printed."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    command = [sys.executable, "-m", module.__name__, address, *arguments]
+    options = {"env": env | {"PYTHONPATH": "examples"}, "stdout": subprocess.PIPE, "text": True}
+    workers = [subprocess.Popen([*command, rank], **options) for rank in "01"]
+    try:
+        printed = [worker.communicate(timeout=240)[0] for worker in workers]
+        assert [worker.returncode for worker in workers] == [0, 0]
+        return printed
+    finally:
+        for worker in workers:
+            worker.kill()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(SIMULATED, reason="runs in the first process")
+def test_llama_in_two_processes_equals_one_device(tmp_path):
+    in_two_processes(sharded_llama, 4, tmp_path / "run")
+    first, expected = sharded_llama.on_one_device()
+    assert_same_updates(first.model, fn.load(tmp_path / "run", first).model, expected.model, 2500)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(SIMULATED, reason="runs in the first process")
 @pytest.mark.parametrize("signal", ["SIGTERM", "SIGINT"])
 def test_two_processes_equal_one_device_and_save_when_one_is_stopped(signal, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    command = [sys.executable, "-m", "tests.train.distributed", address, tmp_path / "run", signal]
-    options = {"env": env, "stdout": subprocess.PIPE, "text": True}
-    workers = [subprocess.Popen([*command, rank], **options) for rank in "01"]
-    try:
-        stops = [worker.communicate(timeout=240)[0].split()[-2:] for worker in workers]
-        assert [worker.returncode for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
+    stops = [out.split()[-2:] for out in in_two_processes(distributed, 2, tmp_path / "run", signal)]
     like, expected = distributed.trainer(distributed.network(KEY)), distributed.on_one_device(5)
     loaded = fn.load(tmp_path / "run", like)
     assert_close((loaded.model, loaded.opt_state), (expected.model, expected.opt_state))
@@ -214,3 +232,98 @@ def test_a_stack_of_mixtures_of_experts_on_a_mesh():
     stack = fn.Stack(make, 2, key=KEY)
     actual = step(fn.shard(stack, jax.make_mesh((8,), ("d",))))
     assert_close(jax.device_get(actual), step(stack), 1e-4)
+
+
+@on_eight_devices
+def test_llama_with_fsdp_and_tensor_parallelism_equals_one_device(tmp_path):
+    end = sharded_llama.start().fit(
+        sharded_llama.batch, 3, checkpoint=tmp_path / "run", progress=False
+    )
+    first, expected = sharded_llama.on_one_device()
+    assert_same_updates(first.model, jax.device_get(end.model), expected.model, 2500)
+    state = end.model, end.opt_state
+    share = llama_sharded.bytes_per_device(state) / sum(x.nbytes for x in jax.tree.leaves(state))
+    assert 1 / 8 <= share < 1 / 7.8
+    like, _ = llama_sharded.plan(
+        sharded_llama.CONFIG, sharded_llama.grid(), 8, sharded_llama.OPTIMISER
+    )
+    loaded = fn.load(tmp_path / "run", like)
+    assert [x.sharding for x in jax.tree.leaves(loaded.opt_state)] == [
+        x.sharding for x in jax.tree.leaves(like.opt_state)
+    ]
+    assert_close(*jax.device_get([x.step(sharded_llama.batch(3))[0].model for x in (loaded, end)]))
+
+
+@on_eight_devices
+def test_seven_billion_parameters_lower_for_cuda_by_their_shapes():
+    trainer, lowered = llama_sharded.plan(llama_sharded.LLAMA_7B, sharded_llama.grid(), 4096)
+    assert sum(x.size for x in jax.tree.leaves(trainer.model)) == 6_738_415_616
+    assert llama_sharded.bytes_per_device(trainer) == pytest.approx(6_738_415_616 * 12 / 8, 1e-3)
+    assert "callback" not in lowered.as_text()
+
+
+def specs(tree):
+    return [
+        tuple(x.sharding.spec) + (None,) * (x.ndim - len(x.sharding.spec))
+        for x in jax.tree.leaves(tree)
+    ]
+
+
+@on_eight_devices
+def test_moments_follow_their_own_parameter_and_shard_keeps_other_axes():
+    grid = jax.make_mesh((4, 2), ("fsdp", "tp"), (KINDS[1],) * 2)
+    placed = lambda *spec: jax.device_put(jnp.ones((64, 64)), jax.NamedSharding(grid, jax.P(*spec)))
+    model = {"a": placed(None, "tp"), "b": placed()}
+    moments = fn.Trainer(model, optax.adam(0.1), lambda m: m["a"].sum()).opt_state[0].mu
+    assert specs(moments) == [(None, "tp"), (None, None)]
+    assert specs(fn.shard(model, grid, "fsdp")) == [("fsdp", "tp"), ("fsdp", None)]
+
+
+@on_eight_devices
+def test_rules_reach_through_banks_adapters_and_frozen_layers():
+    make = lambda key: {"up": fn.nn.Linear(8, 4, use_bias=False, key=key)}
+    bank = fn.nn.add_lora(fn.freeze(fn.Bank(make, ["a", "b"], key=KEY)), 1, key=KEY)
+    split = lambda rules: fn.shard({"heads": bank}, sharded_llama.grid(), (), rules=rules)
+    assert specs(split({"heads.up.kernel": jax.P(None, "tp")}))[-1] == (None, None, "tp")
+    for message, rules in {
+        "No array's path ends in 'down.kernel'": {"down.kernel": jax.P("tp")},
+        "one layer's array": {"kernel": jax.P(None, None, "tp")},
+        "must divide it evenly": {"lora_b": jax.P("tp")},
+        "no axis 'model'": {"kernel": jax.P("model")},
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            split(rules)
+
+
+@on_eight_devices
+@pytest.mark.parametrize(
+    "n, axis, ways", [(12, None, 4), (16, None, 8), (16, "fsdp", 4), (6, None, 1)]
+)
+def test_how_a_batch_is_split(n, axis, ways):
+    options = {"mesh": sharded_llama.grid(), "data_axis": axis}
+    trainer = fn.Trainer(jnp.ones(()), optax.sgd(0.1), lambda w, x: (w * x).sum(), **options)
+    [x] = trainer._setup.read((np.ones(n),)).data
+    assert x.sharding.shard_shape(x.shape) == (n // ways,)
+
+
+@on_eight_devices
+@pytest.mark.parametrize("table", [jax.P(), jax.P("tp", "fsdp")])
+def test_an_embedding_on_explicit_axes(table):
+    embed, tokens = fn.nn.Embed(8, 4, key=KEY), np.arange(12).reshape(4, 3) % 8
+    gradient = jax.jit(jax.value_and_grad(lambda embed, tokens: jnp.sin(embed(tokens)).sum()))
+    with jax.set_mesh(sharded_llama.grid()):
+        actual = gradient(jax.device_put(embed, table), jax.device_put(tokens, jax.P("fsdp")))
+    assert_close(jax.device_get(actual), gradient(embed, tokens))
+
+
+@on_eight_devices
+@pytest.mark.parametrize("read", [fn.load, lambda path, like: fn.port(like, path)])
+def test_loading_into_shards_holds_one_layer_on_the_host(read, tmp_path, monkeypatch):
+    make = lambda: fn.Stack(lambda key: fn.nn.Linear(512, 512, key=key), 32, key=KEY)
+    fn.save(tmp_path / "file", make())
+    like = fn.shard(jax.eval_shape(make), sharded_llama.grid())
+    tracemalloc.start()
+    loaded, (_, peak) = read(tmp_path / "file", like), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 32 * 2**20 / 4 and specs(loaded) == specs(like)
+    assert_close(jax.device_get(loaded), make())

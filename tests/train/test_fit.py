@@ -11,6 +11,7 @@ import pytest
 
 import funcnets as fn
 from funcnets.testing import assert_close, compilations
+from funcnets.train import _fit
 
 from ..optim.test_optimisers import same_bits
 from ..reference import KEY, normal
@@ -249,3 +250,28 @@ def test_summary():
     assert "['blocks'][:].layers[0].kernel float32[3, 3] 36 9 144" in rows
     assert fn.summary(eqx.filter_eval_shape(lambda: heads)).parameters == 36
     assert jax.tree.leaves(fn.summary(fn.roll([*heads.values(), jnp.tanh])).parameters) == [36]
+
+
+@pytest.mark.parametrize("size", [2, 2**18 + 1])
+def test_the_next_step_is_sent_before_this_one_is_known_and_waits_its_turn(size, monkeypatch):
+    wait, running = _fit._Run._wait, []
+    monkeypatch.setattr(
+        _fit._Run, "_wait", lambda run: running.append(len(run.running)) or wait(run)
+    )
+    monkeypatch.setattr(_fit, "SECONDS_PER_CALL", 0)
+    start = fn.Trainer(jnp.zeros(size), optax.sgd(1.0), lambda w, x: (w * x).sum())
+    with pytest.raises(FloatingPointError, match="In step 3") as caught:
+        start.fit([1.0, 2.0, 4.0, np.nan, 8.0, 16.0, 32.0], progress=False)
+    assert running[:3] == [2] * 3 and (caught.value.trainer.model == -7).all()
+    end = caught.value.trainer.fit(caught.value.batches, progress=False)
+    assert end.steps == 6 and (end.model == -63).all()
+
+
+def test_batches_on_the_device_stay_there(monkeypatch):
+    start, batches = fn.Trainer(jnp.zeros(3), optax.sgd(1.0), jnp.dot), list(jnp.ones((300, 3)))
+    on_host = []
+    monkeypatch.setattr(
+        np, "empty", lambda *args, empty=np.empty: on_host.append(args) or empty(*args)
+    )
+    assert start.fit(batches, progress=False).model.tolist() == [-300] * 3
+    assert not [shape for shape, *_ in on_host if shape == (128, 3)]

@@ -141,6 +141,7 @@ class _Step:
         parameters = list(old.parameters.values())
         guard = guard_for(self.method.optimiser, old.opt_state, parameters + statistics, is_retry)
         taken = jnp.isfinite(self.outcome.value) | (is_retry and self._skips_nan())
+        taken &= self.objective.state.steps >= 0
         taken &= stay_finite(list(self.old_statistics.values()), statistics)
         if guard != "gradient":
             new = self.stepped()
