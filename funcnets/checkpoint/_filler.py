@@ -3,7 +3,7 @@
 import difflib
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -137,7 +137,7 @@ class Filler:
             for i in absent:
                 rows[i] = send(own[i][1].array)
         if spread and rows is not None:
-            with within(spread.mesh):
+            with within(cast(Any, spread.mesh)):
                 return stack_arrays(rows).reshape(shape) if lengths else rows[0]
         return rows.reshape(shape) if isinstance(rows, np.ndarray) else rows
 

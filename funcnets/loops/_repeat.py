@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
@@ -59,7 +59,7 @@ def repeat(
         options = {"grad_steps": grad_steps, "reverse": reverse, "remat": remat}
         options["unroll"] = check_unrolled(unroll, cap)
         return _repeat_up_to(keyed, init, as_steps(n, "n", cap), cap, options)
-    n = n if is_symbolic(n) else check_count(n, "n")
+    n = cast(int, n) if is_symbolic(n) else check_count(n, "n")
     detached = 0 if grad_steps is None else max(n - grad_steps, 0)
     if n == 0:
         return init

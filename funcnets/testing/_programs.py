@@ -96,7 +96,9 @@ class Program:
             _numbers(1, np.float32, WIDTH),
             jax.random.key(0),
         )
-        run = lambda ours, x, tag: jax.grad(lambda x: self.function(ours)(x, w, tag, key).sum())(x)
+        run = lambda ours, x, tag: jax.grad(
+            lambda x: self.function(ours)(x, jnp.asarray(w), tag, key).sum()
+        )(x)
         (batch,), tags = jax.export.symbolic_shape("batch"), np.arange(2, dtype=np.int32)
         kinds = (jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype) for x in (xs, tags))
         exported = jax.export.export(jax.jit(jax.vmap(functools.partial(run, True))))(*kinds)

@@ -29,7 +29,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
 from ..tree import platform_of
-from ._arrays import Arrays, Sparse, replace, select
+from ._arrays import Arrays, Sparse, replace, select, zeros
 from ._interpret import Aval
 
 InAxes = tuple[int | None, ...]
@@ -187,7 +187,7 @@ def _types(*_: object, op: Op, **__: object) -> tuple[object, object]:
 
 def _jvp(primals: Any, tangents: Any, *, op: Op, **_: object) -> tuple[Arrays, list[object]]:
     tangents = [None if _is_zero(t) else t for t in tangents]
-    rule = _rule_for(op.smooth) if op.smooth else op.jvp
+    rule = _rule_for(op, op.smooth) if op.smooth else op.jvp
     if all(t is None for t in tangents) or rule is None:
         outs = op(*primals)
         out_tangents = [None] * len(outs)
@@ -197,16 +197,30 @@ def _jvp(primals: Any, tangents: Any, *, op: Op, **_: object) -> tuple[Arrays, l
     return outs, [zero(x) if t is None else t for x, t in zip(outs, out_tangents, strict=True)]
 
 
-def _rule_for(smooth: Callable[..., Arrays]) -> JVP:
-    """Under `jax_remat3`, only `linearize` keeps the checkpoints that bound its memory."""
+def _rule_for(op: Op, smooth: Callable[..., Arrays]) -> JVP:
+    """Under `jax_remat3`, `jvp` drops the checkpoints that bound memory. `vjp` keeps them."""
+    if not jax.config.values["jax_remat3"]:
+        return jvp_of(smooth)
 
-    def linearised(primals: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
-        moving = [t is not None for t in tangents]
-        f = lambda *values: smooth(*replace(primals, moving, values))
-        outs, linear = jax.linearize(f, *select(primals, moving))
-        return outs, linear(*select(tangents, moving))
+    def rule(primals: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
+        moving, n = [t is not None for t in tangents], len(primals)
+        at = lambda primals: lambda *values: smooth(*replace(primals, moving, values))
 
-    return linearised if jax.config.values["jax_remat3"] else jvp_of(smooth)
+        def push(*args: Array) -> Arrays:
+            return jax.jvp(at(args[:n]), select(args[:n], moving), list(args[n:]))[1]
+
+        def transpose(args: Sparse, cotangents: Sparse) -> Sparse:
+            given = (zeros(t) if c is None else c for t, c in zip(types, cotangents, strict=True))
+            pulled = jax.vjp(at(args[:n]), *select(args[:n], moving))[1](list(given))
+            return [None] * n + [
+                c if t is None else None for t, c in zip(args[n:], pulled, strict=True)
+            ]
+
+        types, settings = [t.to_tangent_aval() for t in op.out_types], (op.settings, *moving)
+        linear = Op(push, types, op.source, settings, transpose=transpose, smooth=push)
+        return op(*primals), [*linear(*primals, *select(tangents, moving))]
+
+    return rule
 
 
 def _transpose(cotangents: Any, *args: Any, op: Op, **_: Any) -> Sparse:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -149,7 +150,7 @@ def place_batch(x: Any, mesh: Mesh, data_axes: tuple[str, ...]) -> Any:
 
 def check_same_in_all_processes(data: Sequence[object]) -> None:
     """Each process sends only its share of a whole batch, so nothing else would notice."""
-    has_keys = lambda x: jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
+    has_keys = lambda x: jnp.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
     on_host = (x for x in data if getattr(x, "is_fully_addressable", True) and not has_keys(x))
     checksum = zlib.crc32(b"".join(np.asarray(x).tobytes() for x in on_host))
     if len(set(multihost_utils.process_allgather(np.uint32(checksum)).ravel().tolist())) > 1:

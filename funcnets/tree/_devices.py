@@ -46,7 +46,7 @@ def put_share(x: Any, sharding: NamedSharding) -> Array:
         or jnp.issubdtype(x.dtype, jax.dtypes.extended)
     ):
         return put(x, sharding)
-    return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index])
+    return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
 
 
 def copy_array(x: Array) -> Array:

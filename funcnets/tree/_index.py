@@ -17,7 +17,7 @@ def is_traced(*values: object) -> bool:
     return any(isinstance(x, Tracer) for x in values)
 
 
-def is_symbolic(size: object) -> bool:
+def is_symbolic(size: Any) -> bool:
     """Whether a size is left open, for `jax.export`."""
     return jax.export.is_symbolic_dim(size)
 

@@ -141,7 +141,8 @@ class _Problem:
             if self.solver.method is None:
                 jax.lax.fori_loop(0, batch_max(steps), lambda _, z: f(z), start)
             else:  # its own path is hidden, and plain iteration may diverge
-                f(start), f(z)
+                f(start)
+                f(z)
 
         add_twin(self.checked, twin)
         converged = (excess <= 1).all()

@@ -10,6 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import min_dim
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from ...tree import check_index, choose, is_symbolic, is_traced, take
@@ -133,7 +134,7 @@ def written(
         return jax.lax.dynamic_update_slice_in_dim(buffer, rows, index % room, -2)
 
     # Of more rows than there is room for, the last real ones. Padding writes back what it finds.
-    batch, n = buffer.shape[:-3], jax.core.min_dim(new, room)
+    batch, n = buffer.shape[:-3], min_dim(new, room)
     count = jnp.broadcast_to(jnp.array(new, jnp.int32) if lengths is None else lengths, batch)
     *examples, i = (
         jax.lax.broadcasted_iota(jnp.int32, (*batch, n), a) for a in range(count.ndim + 1)
