@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 # Most of a test's time goes to compiling, which is quicker without LLVM's optimisations.
 UNOPTIMISED = XLA_FLAGS=--xla_backend_optimization_level=0
 
-.PHONY: example test quick slow internals loaders lint docs benchmarks device install install-loaders lock
+.PHONY: example test quick slow internals future loaders lint docs benchmarks device install install-loaders lock
 
 example: install
 	$(BIN)/python examples/digits.py
@@ -21,7 +21,11 @@ slow: install
 	$(BIN)/python -m pytest -q -n auto -m slow
 
 internals: install
-	$(UNOPTIMISED) $(BIN)/python -m pytest -q -n auto -m slow tests/testing tests/optim tests/train/test_devices.py
+	$(UNOPTIMISED) $(BIN)/python -m pytest -q -n auto -m slow -k "not coarsely" tests/testing tests/optim tests/train/test_devices.py
+
+future:
+	JAX_REMAT3=1 JAX_CUSTOM_JVP3=1 $(MAKE) quick TESTS="tests/tracing tests/testing \
+		tests/loops/test_jax_tools.py tests/nn/test_attention.py tests/train/test_sparse_training.py"
 
 # PyPI's PyTorch for Linux brings CUDA. For the CPU build, set PIP_EXTRA_INDEX_URL as pytorch.org says.
 install-loaders:

@@ -5,15 +5,19 @@ share of the time is stopped, and the report says so.
 """
 
 import argparse
+import contextlib
 import os
 import pathlib
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 
-ROOT = pathlib.Path(__file__).parent.parent
+from .measure import ROOT, example
+
 EXAMPLES = "digits experts generic_step iterative_inference per_dataset recycling static_data"
+EXAMPLES += " equilibrium predictive_coding recordings"
 # With the most seconds for each. They add up to less than ten minutes.
 PARTS = {
     "The kit": (240, ["-m", "funcnets.testing", "--examples=1", "--dtypes", "float32", "bfloat16"]),
@@ -23,13 +27,12 @@ PARTS = {
 
 
 def run_examples():
-    from .measure import example
-
     sys.argv[1:] = []
-    for name in EXAMPLES.split():
-        began = time.perf_counter()
-        example(name).main()
-        print(f"{name}: ran in {time.perf_counter() - began:.0f} s", flush=True)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # for their plots
+        for name in EXAMPLES.split():
+            began = time.perf_counter()
+            example(name).main()
+            print(f"{name}: ran in {time.perf_counter() - began:.0f} s")
 
 
 def run(limit, arguments):

@@ -212,9 +212,12 @@ def _rule_for(op: Op, smooth: Callable[..., Arrays]) -> JVP:
         def transpose(args: Sparse, cotangents: Sparse) -> Sparse:
             given = (zeros(t) if c is None else c for t, c in zip(types, cotangents, strict=True))
             pulled = jax.vjp(at(args[:n]), *select(args[:n], moving))[1](list(given))
-            return [None] * n + [
-                c if t is None else None for t, c in zip(args[n:], pulled, strict=True)
-            ]
+            return (
+                [None] * n
+                + [  # pyright: ignore[reportReturnType]
+                    c if t is None else None for t, c in zip(args[n:], pulled, strict=True)
+                ]
+            )
 
         types, settings = [t.to_tangent_aval() for t in op.out_types], (op.settings, *moving)
         linear = Op(push, types, op.source, settings, transpose=transpose, smooth=push)

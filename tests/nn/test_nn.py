@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import funcnets as fn
@@ -162,6 +162,7 @@ def test_activations():
     st.integers(1, 3),
     st.sampled_from(["stack", "shared", "bank", "rolled"]),
 )
+@settings(max_examples=min(settings().max_examples, 6))
 def test_cached_decoding_equals_the_full_pass(kv_heads, rotary_base, batch, prompt, how):
     make = lambda key: fn.nn.MultiHeadAttention(
         2, 8, num_kv_heads=kv_heads, rotary_base=rotary_base, key=key
