@@ -30,7 +30,7 @@ future:
 # PyPI's PyTorch for Linux brings CUDA. For the CPU build, set PIP_EXTRA_INDEX_URL as pytorch.org says.
 install-loaders:
 	$(MAKE) install VENV=.venv-loaders LOCK=locks/loaders.txt
-	.venv-loaders/bin/python -m pip install --quiet --constraint locks/loaders.txt torch==2.13.0
+	.venv-loaders/bin/python -m pip install --quiet --constraint locks/loaders.txt torch==2.13.0 torchdata==0.11.0
 
 loaders: install-loaders
 	.venv-loaders/bin/python -m pytest -q tests/loaders/test_loaders.py

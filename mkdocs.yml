@@ -24,6 +24,6 @@ nav:
   - tutorial.md
   - Loops: [loops.md, stopping.md]
   - Models: [stacks.md, roll.md, banks.md, layers.md, state.md]
-  - Training: [training.md, optimisers.md, checkpoints.md, devices.md, speed.md]
+  - Training: [training.md, optimisers.md, checkpoints.md, devices.md, recipes.md, speed.md]
   - Other libraries: [porting.md, flax.md, flax-idioms.md, flax-nnx.md]
   - Look up: [faq.md, api.md, problems.md, testing.md, benchmarks.md, architecture.md]

@@ -36,7 +36,7 @@ class Reached(Exception):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TRAINING)
-def test_every_example(name, monkeypatch):
+def test_every_example(name, monkeypatch, tmp_path):
     def step(trainer, *batch):
         raise Reached(trainer, batch)
 
@@ -46,7 +46,7 @@ def test_every_example(name, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Reached) as reached:
         patch.setattr(fn.Trainer, "step", step)
         patch.setattr(fn.Trainer, "fit", fit)
-        patch.setattr("sys.argv", [name])
+        patch.setattr("sys.argv", [name, *[__file__, f"--out={tmp_path}"] * (name == "llama_lora")])
         importlib.import_module(name).main()
     trainer, batch = reached.value.args
     # JAX lowers a callback only for a platform that is there, so a stand-in counts them.

@@ -13,10 +13,14 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 from tqdm.auto import tqdm
 
+from ..optim import Trainable
 from ..tree import named_sharding, within
 from . import _partial
 from ._encoding import wanted_leaves
 from ._filler import Filler, listed
+from ._names import named_arrays
+from ._record import NAME as RECORD
+from ._record import record_in
 from ._restore import restore
 from ._savable import savable_leaves
 from ._saved import Past, Saved
@@ -38,12 +42,13 @@ from .files import (
 Tree = TypeVar("Tree")
 
 
-def save(path: str | os.PathLike[str], tree: PyTree) -> None:
+def save(path: str | os.PathLike[str], tree: PyTree, *, frozen: bool = True) -> None:
     """Writes a model, a Trainer or any other pytree to a safetensors file, all or nothing.
 
     A leaf that `load` could not give back is refused. Only a checkpoint of funcnets is replaced,
     and not by one with new NaNs. With several processes, all of them call this, and `path` becomes
-    an Orbax folder.
+    an Orbax folder. With `frozen=False`, arrays that are frozen in all layers are left out, which
+    saves adapters alone. Load those with `partial=True`.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -52,14 +57,64 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
     [1.0, 1.0]
     """
     path = local_path(path, "fn.save(path, tree)").resolve()
-    stored = savable_leaves(tree)
+    if frozen:
+        return write(path, tree, savable_leaves(tree))
+    rest, left_out = apart_from_frozen(tree)
+    if not left_out:
+        raise ValueError(
+            "`frozen=False` leaves out frozen arrays, but there are none. Use `fn.freeze`."
+        )
+    if is_taken(path):
+        _check_nothing_is_lost(path, left_out)
+    write(path, tree, rest)
+
+
+def apart_from_frozen(tree: PyTree) -> tuple[list[Stored], list[Stored]]:
+    """The leaves that may change, and those that are frozen in all their layers."""
+    is_trainer = isinstance(tree, Saved)
+    parts = Trainable.of(tree._state().model if is_trainer else tree)
+    arrays = named_arrays(parts.plain).items()
+    names = {
+        "model." * is_trainer + name
+        for path, x in arrays
+        if parts.is_frozen(path)
+        for name in x.names
+    }
+    stored, is_frozen = savable_leaves(tree), lambda leaf: names.issuperset(leaf.names)
+    return [x for x in stored if not is_frozen(x)], list(filter(is_frozen, stored))
+
+
+def write(
+    path: pathlib.Path, tree: PyTree, stored: list[Stored], frozen: str | None = None
+) -> None:
     if is_taken(path):
         _check_replaceable(path, stored)
     make_folder(path.parent)
-    write = write_orbax if jax.process_count() > 1 or path.is_dir() else write_safetensors
-    stamp = write(path, stored, tree._past.course if isinstance(tree, Saved) else None)
+    course, record = (
+        (tree._past.course, tree._record()) if isinstance(tree, Saved) else (None, None)
+    )
+    stored = [*stored, record.stored()] if record else stored
+    stamp = (
+        write_orbax(path, stored, course)
+        if needs_folder(path)
+        else write_safetensors(path, stored, course, frozen)
+    )
     if isinstance(tree, Saved):
         tree._note(tree._past._replace(stamps={**tree._past.stamps, path: stamp}))
+
+
+def needs_folder(path: pathlib.Path) -> bool:
+    return jax.process_count() > 1 or path.is_dir()
+
+
+def _check_nothing_is_lost(path: pathlib.Path, left_out: list[Stored]) -> None:
+    _check_replaceable(path, [])
+    with opened(path) as checkpoint:
+        for name in (x.names[0] for x in left_out if x.names[0] in checkpoint.names):
+            raise FileExistsError(
+                f"{path} holds frozen arrays, such as `{name}`, which `frozen=False` would drop. "
+                "Use another path."
+            )
 
 
 def load(path: str | os.PathLike[str], like: Tree, *, partial: bool = False) -> Tree:
@@ -105,6 +160,8 @@ def filled(
     root = ("model",) if checkpoint.course and not isinstance(like, Saved) else ()
     filler = Filler(_partial.contents(checkpoint, wanted_leaves(like, root), partial))
     tree = restore(filler, like, root)
+    record = record_in(checkpoint, path) if isinstance(like, Saved) else None
+    filler.read.update([RECORD] if record else [])
     if filler.other_settings and not partial:
         raise ValueError(f"{path} does not fit this trainer. {filler.other_settings[0]}")
     if problems := filler.problems(root, partial):
@@ -135,6 +192,8 @@ def filled(
     for trainer in jax.tree.leaves(tree, lambda x: isinstance(x, Saved)):
         if isinstance(trainer, Saved):
             trainer._note(Past({path.resolve(): checkpoint.stamp}, course), shared=True)
+    if record and isinstance(tree, Saved):
+        tree._recall(record)
     return tree
 
 

@@ -4,29 +4,41 @@ Each checkpoint has a stamp. A trainer knows the stamps of those that it, or one
 from, was saved as or loaded from. Only those may be replaced.
 """
 
+import glob
 import os
 import pathlib
+from collections.abc import Iterator
 from typing import TypeVar
 
 import jax
 import numpy as np
 
 from ..tree import on_host
-from ._checkpoint import filled, is_taken, opened, save
+from ._checkpoint import apart_from_frozen, filled, is_taken, needs_folder, opened, write
 from ._encoding import stored_leaves
 from ._savable import savable_leaves
 from ._saved import Saved
-from .files import Checkpoint, Stored, Tensor, import_orbax, local_path, make_folder
+from .files import (
+    Checkpoint,
+    Stored,
+    Tensor,
+    frozen_name,
+    import_orbax,
+    local_path,
+    make_folder,
+    remove_orbax,
+    write_safetensors,
+)
 
 Resumed = TypeVar("Resumed", bound=Saved)
+_MUCH_FROZEN = 2**24  # bytes. With fewer, a checkpoint stays one file.
 _MISFIT = (
     "this trainer. Resume with the model and optimiser that it was saved with, or use a new path."
 )
 
 
-def resume(path: str | os.PathLike[str], trainer: Resumed) -> Resumed:
+def resume(path: pathlib.Path, trainer: Resumed) -> Resumed:
     """The trainer at `path` if that is ahead, or else this one, once it is sure to be savable."""
-    path = local_path(path, "checkpoint=").resolve()
     savable_leaves(trainer)
     make_folder(path.parent)
     if not os.access(folder := path if path.is_dir() else path.parent, os.W_OK):
@@ -54,16 +66,62 @@ def resume(path: str | os.PathLike[str], trainer: Resumed) -> Resumed:
     return loaded
 
 
-def save_run(path: str | os.PathLike[str], trainer: Saved) -> None:
-    path = local_path(path, "checkpoint=")
-    if is_taken(path):
-        with opened(path) as checkpoint:
-            if checkpoint.stamp not in trainer._past.stamps.values():
-                raise FileExistsError(
-                    f"Another run, or a call of `fn.save`, has written to {path} since this run "
-                    "began. Give each its own path."
-                )
-    save(path, trainer)
+class RunFiles:
+    """A run's checkpoint, such as `run.safetensors`, and what is kept beside it.
+
+    Those are `run.best.safetensors`, `run.step-2000.safetensors` and the like, and one file for
+    the frozen arrays, which they all share and which is written once.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], keep_last: int, keeps_best: bool):
+        self.path = local_path(path, "checkpoint=").resolve()
+        self.keep_last, self.keeps_best, self._frozen = keep_last, keeps_best, None
+
+    def resume(self, trainer: Resumed) -> Resumed:
+        kept = [*self._numbered()] * bool(self.keep_last) + [self._beside("best")] * self.keeps_best
+        if not is_taken(self.path) and (taken := next(filter(is_taken, kept), None)):
+            raise FileExistsError(f"{taken} is of another run. Delete it, or use another path.")
+        return resume(self.path, trainer)
+
+    def save(self, trainer: Saved) -> None:
+        if is_taken(self.path):
+            with opened(self.path) as checkpoint:
+                if checkpoint.stamp not in trainer._past.stamps.values():
+                    raise FileExistsError(
+                        f"Another run, or a call of `fn.save`, has written to {self.path} since "
+                        "this run began. Give each its own path."
+                    )
+        course, steps = trainer._past.course, trainer._steps()
+        kept = (
+            [*course.kept, steps] if self.keep_last and steps not in course.kept else [*course.kept]
+        )
+        dropped, kept = (
+            (kept[: -self.keep_last], kept[-self.keep_last :]) if self.keep_last else ([], kept)
+        )
+        trainer._note(trainer._past._replace(course=course._replace(kept=tuple(kept))))
+        self._write(self.path, trainer)
+        if self.keep_last:
+            self._write(self._beside(f"step-{steps}"), trainer)
+        for path in (self._beside(f"step-{n}") for n in dropped if jax.process_index() == 0):
+            remove_orbax(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+    def save_best(self, trainer: Saved) -> None:
+        self._write(self._beside("best"), trainer)
+
+    def _beside(self, label: str) -> pathlib.Path:
+        return self.path.with_name(f"{self.path.stem}.{label}{self.path.suffix}")
+
+    def _numbered(self) -> Iterator[pathlib.Path]:
+        return self.path.parent.glob(f"{glob.escape(self.path.stem)}.step-*")
+
+    def _write(self, path: pathlib.Path, trainer: Saved) -> None:
+        rest, frozen = apart_from_frozen(trainer)
+        if needs_folder(path) or sum(x.tensor.array.nbytes for x in frozen) < _MUCH_FROZEN:
+            return write(path, trainer, [*rest, *frozen])
+        self._frozen = self._frozen or frozen_name(frozen)  # no step of a run changes them
+        if not (shared := path.with_name(self._frozen)).exists():
+            write_safetensors(shared, frozen, None)
+        write(path, trainer, rest, self._frozen)
 
 
 def _steps(checkpoint: Checkpoint) -> int:

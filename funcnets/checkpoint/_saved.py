@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Self
 
 from ..optim import State
+from ._record import Record
 from .files import Course
 
 
@@ -31,6 +32,12 @@ class Saved(abc.ABC):
 
     @abc.abstractmethod
     def _with_state(self, state: State) -> Self: ...
+
+    @abc.abstractmethod
+    def _record(self) -> Record | None: ...
+
+    @abc.abstractmethod
+    def _recall(self, record: Record) -> None: ...
 
     @abc.abstractmethod
     def _note(self, past: Past, shared: bool = False) -> None:

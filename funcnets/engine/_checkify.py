@@ -6,6 +6,7 @@ its errors to the twin, and otherwise the twin is dropped as dead code. The Op i
 the steps with no `checkify.check` in it, since nothing could functionalise one there.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -13,9 +14,10 @@ import jax.numpy as jnp
 from jax.experimental import checkify
 from jaxtyping import Array, Bool
 
-from ..tracing import Op, Program, has_checks, has_other_effects, trace
+from ..tracing import Equation, Op, Program, bind, has_checks, has_other_effects, interpret, trace
 
 Flag = Bool[Array, ""]
+_DELICATE = {"check", "dynamic_slice", "dynamic_update_slice", "gather", "scatter", "scatter-add"}
 
 
 def without_checks(step: Program) -> Program:
@@ -25,6 +27,22 @@ def without_checks(step: Program) -> Program:
     return trace(lambda *args: (checked(*args)[1], None), *step.in_types).program
 
 
+def safe_to_remat(step: Program) -> Program:
+    """Directly under `jax.checkpoint`, checkify fails on indexing, and a gradient drops a check.
+
+    A loop may add that checkpoint by itself. Inside a `jit` of their own, both work.
+    """
+    is_delicate = lambda eqn: eqn.primitive.name in _DELICATE
+    if not any(map(is_delicate, step.jaxpr.eqns)):
+        return step
+
+    def run(eqn: Equation, *args: Array) -> list[Array]:
+        own = functools.partial(bind, eqn)
+        return (jax.jit(own) if is_delicate(eqn) else own)(*args)
+
+    return trace(lambda *args: (interpret(step.jaxpr, args, run), None), *step.in_types).program
+
+
 def add_twin(step: Program, twin: Callable[[Callable[[Flag], Flag]], object]) -> None:
     """`twin(gate)` runs the steps on detached inputs, and passes its condition through `gate`.
 
@@ -32,7 +50,9 @@ def add_twin(step: Program, twin: Callable[[Callable[[Flag], Flag]], object]) ->
     rule no longer has the user's checks, so with those, JAX maps this twin as it would `lax`.
     """
     if has_checks(step):
-        twin(lambda goes_on: goes_on)
+        # Functionalised first, so that under `vmap` a step that is skipped reports nothing.
+        run = checkify.checkify(lambda: twin(lambda goes_on: goes_on), checkify.user_checks)
+        jax.jit(lambda: checkify.check_error(run()[0]))()  # see `safe_to_remat`
     elif not has_other_effects(step):  # a print must not come twice
         twin(_unless_mapped)
 

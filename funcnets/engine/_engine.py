@@ -11,6 +11,7 @@ from jaxtyping import DTypeLike, PRNGKeyArray, PyTree
 from ..tracing import Arrays, Remat, as_array, check_no_manual_axes, compile_once, slicing_late
 from ..tree import fingerprint, first_difference, is_symbolic, show_path
 from ._carry import convert
+from ._checkify import safe_to_remat
 from ._execute import Layout, Piece, execute
 from ._failure import as_steps, spoil_outside
 from ._keys import key_at
@@ -76,6 +77,7 @@ def run_loop(
     if not padded:
         programs, patches = find_patches(steps, len(inputs.arrays))
     programs, unsliced = zip(*(slicing_late(p, inputs.arrays) for p in programs), strict=True)
+    programs = list(map(safe_to_remat, programs))
     whole = [k for k, source in enumerate(forwards) if source is None and k not in patches]
     outputs = [(k, dtypes[k]) for k in whole] + [
         (k, None) for p in patches.values() for k in p.parts

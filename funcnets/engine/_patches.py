@@ -7,10 +7,11 @@ only the new parts instead, and writes them into the inputs afterwards, which XL
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
+import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
-from ..tracing import Equation, Overwrite, Program, also_giving, bind, overwrites
+from ..tracing import Equation, Overwrite, Program, also_giving, overwrites
 from ._steps import Step
 
 
@@ -20,7 +21,22 @@ class Patch(NamedTuple):
     write: Equation
 
     def apply(self, xs: Array, *parts: Array) -> Array:
-        return jax.vmap(lambda *operands: bind(self.write, *operands)[0])(xs, *parts)
+        """All steps' writes as one scatter. `vmap` would give one that checkify cannot read."""
+        if "dimension_numbers" in (params := self.write.params):
+            (indices, new), own, mode = parts, params["dimension_numbers"], params["mode"]
+        else:
+            new, *starts = parts
+            indices, axes, mode = jnp.stack(starts, -1), tuple(range(len(starts))), "clip"
+            own = lax.ScatterDimensionNumbers(axes, (), axes)
+        steps = lax.broadcasted_iota(jnp.int32, (*indices.shape[:-1], 1), 0)
+        later = lax.ScatterDimensionNumbers(*(tuple(axis + 1 for axis in axes) for axes in own))
+        numbers = later._replace(
+            inserted_window_dims=(0, *later.inserted_window_dims),
+            scatter_dims_to_operand_dims=(0, *later.scatter_dims_to_operand_dims),
+        )
+        indices = jnp.concatenate([steps, indices.astype(jnp.int32)], -1)
+        is_unique = params.get("unique_indices", True)
+        return lax.scatter(xs, indices, new, numbers, unique_indices=is_unique, mode=mode)
 
 
 def find_patches(steps: Sequence[Step], n_xs: int) -> tuple[list[Program], dict[int, Patch]]:

@@ -16,6 +16,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..tracing import Op, trace
+from ..tree import is_symbolic
 from ._common import is_on_one_device
 
 Ints = tuple[int, ...]
@@ -89,6 +90,11 @@ def convolve(
 
 
 def _plain(x: Array, kernel: Array, geometry: Geometry) -> Array:
+    if any(map(is_symbolic, jax.tree.leaves(geometry.padding))):  # which only `lax.pad` takes
+        pairs = zip(geometry.padding, geometry.input_dilation, strict=True)
+        widths = [(0, 0, 0), *((*ends, gap - 1) for ends, gap in pairs), (0, 0, 0)]
+        x, n = lax.pad(x, jnp.zeros((), x.dtype), widths), x.ndim - 2
+        geometry = geometry._replace(padding=((0, 0),) * n, input_dilation=(1,) * n)
     last = x.ndim - 1
     image = (0, last, *range(1, last))
     layout = lax.ConvDimensionNumbers(image, (last, last - 1, *range(last - 1)), image)

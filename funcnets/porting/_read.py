@@ -140,9 +140,13 @@ def _msgpack(path: pathlib.Path) -> PyTree:
 
 def _safetensors(path: pathlib.Path, files: contextlib.ExitStack | None) -> Flat:
     with contextlib.ExitStack() as own:
-        tensors = (files or own).enter_context(read_safetensors(path)).contents([]).tensors
+        checkpoint = (files or own).enter_context(read_safetensors(path))
+        names = tensors = checkpoint.contents([]).tensors
+        if files and checkpoint.version:  # our settings and keys, which are never ported
+            names = [n for n in tensors if n != "record" or not checkpoint.course]
+            names = [n for n in names if not (tensors[n].kind or n.endswith("rate.value"))]
         read = lambda name: tensors[name].array
-        return Flat({n: Unread(functools.partial(read, n)) if files else read(n) for n in tensors})
+        return Flat({n: Unread(functools.partial(read, n)) if files else read(n) for n in names})
 
 
 def _nested(flat: Flat) -> dict[str, Any]:

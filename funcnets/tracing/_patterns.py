@@ -102,7 +102,7 @@ def overwrites(program: Program) -> dict[int, Overwrite]:
     for eqn in jaxpr.eqns:
         if eqn.primitive in (primitives.dynamic_update_slice_p, primitives.scatter_p):
             target, *parts = eqn.invars
-            if isinstance(target, Var) and target in number:
+            if isinstance(target, Var) and target in number and target.aval.ndim:  # pyright: ignore
                 writes[eqn.outvars[0]] = Overwrite(number[target], parts, eqn)
     outputs = enumerate(jaxpr.outvars)
     return {k: writes[v] for k, v in outputs if isinstance(v, Var) and v in writes}

@@ -4,6 +4,7 @@ A step either makes new arrays or works in place. In place, it overwrites only a
 such a step and that nobody has been given since. Any other is copied first.
 """
 
+import weakref
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
@@ -24,11 +25,12 @@ class Access(NamedTuple):
 
 
 class Buffers:
-    __slots__ = ("_arrays", "_own")
+    __slots__ = ("__weakref__", "_arrays", "_lender", "_own")
 
     def __init__(self, arrays: Iterable[Array], own: frozenset[int] = frozenset()):
         self._arrays: Arrays | None = list(arrays)
         self._own = own  # those that nobody else has seen
+        self._lender: Buffers | None = None
 
     def peek(self) -> Arrays:
         """The arrays, for a caller that will not keep them."""
@@ -42,13 +44,30 @@ class Buffers:
     def share(self) -> Arrays:
         """The arrays, which no step will overwrite from now on."""
         self._own = frozenset()
+        self._end_loan()
         return list(self.peek())
+
+    def lend(self, use: Callable[["Buffers"], Returned]) -> Returned:
+        """`use(equal buffers)`, which shares the arrays only if it takes them, or keeps those."""
+        loan = Buffers(self.peek())
+        loan._lender, still_there = self, weakref.ref(loan)
+        try:
+            return use(loan)
+        finally:
+            del loan
+            if (kept := still_there()) is not None:
+                kept._end_loan()
+
+    def _end_loan(self) -> None:
+        if self._lender is not None:
+            self._lender._own, self._lender = frozenset(), None
 
     def advance(
         self, access: Access, call: Callable[..., tuple[Arrays, Returned]], *inputs: object
     ) -> tuple["Buffers", Returned]:
         """The arrays after `call(changed, read, *inputs)`, and its other result."""
         arrays, (changed, read, in_place) = self.peek(), access
+        self._end_loan()
         if in_place and not self._own.issuperset(changed):
             for i in set(changed) - self._own:  # one by one, so that each old one can be freed
                 arrays[i] = copy_array(arrays[i]).block_until_ready()

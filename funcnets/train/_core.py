@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax
 from jaxtyping import Array
 
-from ..checkpoint import Past, Saved
+from ..checkpoint import Past, Record, Saved
 from ..optim import State
 from ..tree import is_array, split
 from ._buffers import Buffers
@@ -24,7 +24,15 @@ class Core(Saved):
     _types: int | None  # the setup's number for the arrays' types, once it is known
 
     def _steps(self) -> int:
+        self._check_has_numbers()
         return int(self._arrays.peek()[0])
+
+    def _check_has_numbers(self) -> None:
+        if isinstance(self._arrays.peek()[0], jax.ShapeDtypeStruct):
+            raise TypeError(
+                "This trainer was made from shapes, and holds no numbers. Fill it with "
+                "`fn.load(path, trainer)`, or make it from a real model."
+            )
 
     def __copy__(self, *_: object) -> Self:
         copy = self._shared()
@@ -35,6 +43,12 @@ class Core(Saved):
 
     def _state(self) -> State:
         return self._setup.state.fill(self._share())
+
+    def _record(self) -> Record | None:
+        return self._history and self._history.record()
+
+    def _recall(self, record: Record) -> None:
+        self._history = History.of(record)
 
     def _share(self) -> list[Array]:
         self._check_lent()
@@ -66,7 +80,7 @@ class Core(Saved):
 
     def _with_state(self, state: State) -> Self:
         old = self._setup
-        setup = Setup(old.method, state, old.mesh, old.data_axes, old.donate, old.explain)
+        setup = Setup(old.method, state, old.mesh, old.donate, old.explain)
         setup.past = self._past
         return object.__new__(type(self))._become(setup, Buffers(split(state, is_array)[0]))
 
@@ -74,6 +88,7 @@ class Core(Saved):
         if self._lent:
             self._check_lent()
         if self._types is None:
+            self._check_has_numbers()
             self._types = self._setup.number(map(jax.typeof, self._arrays.peek()))
         return self._setup.compiled(mode, self._arrays, self._types, batch)
 

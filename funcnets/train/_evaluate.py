@@ -6,14 +6,16 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 
-from ..tree import put
+from ..tracing import is_transformed
+from ..tree import is_traced, put
 from ._compile import Mode
 from ._core import Core
 from ._setup import Compiled
 from .batches import Batch, Where, as_arguments, check_batches, show_place
-from .step import named_metrics, scalars
+from .step import named_metrics
 
 _GIVE_WEIGHT = (
     "Return `fn.Loss(value, weight=n)`, where `value` is a mean of `n` examples or tokens."
@@ -45,11 +47,13 @@ def evaluate(trainer: Core, batches: Iterable[Any], mode: Mode) -> dict[str, flo
         )
         if shapes not in sizes:
             sizes = _sizes([*sizes, shapes], i)
-        values = scalars(metrics, ())
+        values = _scalars(metrics)
         arrays.update(name for name, x in named_metrics(metrics) if eqx.is_array(x) and x.ndim)
-        for name, x in values.items() if weight else ():  # the mean of nothing is often NaN
+        # The mean of nothing is often NaN.
+        for name, x in values.items() if is_traced(weight) or weight else ():
             total, count = totals[name].get(shapes, (0, 0))
-            totals[name][shapes] = total + weight * x.item(), count + weight
+            x = jnp.where(weight == 0, 0, x) if is_traced(weight) else x
+            totals[name][shapes] = total + weight * x, count + weight
         if mixed := arrays & totals.keys():
             raise ValueError(
                 f"The metric {mixed.pop()!r} is a scalar for some batches and an array for "
@@ -65,20 +69,33 @@ def evaluate(trainer: Core, batches: Iterable[Any], mode: Mode) -> dict[str, flo
     def mean(parts: dict[_Shapes | None, Any]) -> float:
         total = sum(sizes[shapes] * total for shapes, (total, _) in parts.items() if sizes[shapes])
         count = sum(sizes[shapes] * count for shapes, (_, count) in parts.items())
-        return total / count if count else math.nan
+        return total / count if is_traced(count) or count else math.nan
 
     return {name: mean(parts) for name, parts in totals.items()}
+
+
+def _scalars(metrics: Any) -> dict[str, Any]:
+    """As Python numbers, unless they are traced."""
+    named = ((name, x) for name, x in named_metrics(metrics) if eqx.is_array_like(x))
+    return {
+        name: x if is_traced(x) else np.asarray(x).item() for name, x in named if not np.ndim(x)
+    }
 
 
 def _on_one(trainer: Core, batch: Batch, i: int, mode: Mode) -> tuple[Any, float, _Shapes | None]:
     """A batch's metrics, with the weight that the loss gives, or else with 1 and its shapes."""
     compiled, arrays = trainer._compiled(mode, batch), list(trainer._arrays.peek())
-    arrays[0] = put(np.int32(i), arrays[0].sharding)  # the step, so that batch i gets key i
+    # The step, so that batch i gets key i.
+    arrays[0] = jnp.int32(i) if is_transformed() else put(np.int32(i), arrays[0].sharding)
     step = compiled.executable
     _, outputs = step.call([], [arrays[j] for j in step.access.read], batch.data)
-    metrics, weight = compiled.metrics.fill(map(np.asarray, outputs.metrics))
+    metrics, weight = compiled.metrics.fill(
+        x if is_traced(x) else np.asarray(x) for x in outputs.metrics
+    )
     if weight is None:
         return metrics, 1, _Shapes.of(batch, compiled)
+    if is_traced(weight):
+        return metrics, weight, None
     if not 0 <= float(weight) < math.inf:
         raise ValueError(f"Batch {i} has the weight {weight}. It must be finite, and not negative.")
     return metrics, float(weight), None

@@ -88,15 +88,19 @@ def _specs_by_rule(
             )
         specs[path] = *[None] * len(named.lengths), *rules[key]
     if unused:
-        raise ValueError(f"No array's path ends in {min(unused)!r}, which is the key of a rule.")
+        raise ValueError(
+            f"No array's path ends in {min(unused)!r}, which is the key of a rule. A rule is "
+            "for all layers and entries, so leave their indices and names out."
+        )
     return specs
 
 
 def _ends_with(named: Named, key: list[str]) -> bool:
-    """A key may leave out indices, the names of a bank's entries, and an adapter's own level."""
-    parts = named.names[0].split(".")
-    is_optional = lambda i, x: x.isdecimal() or i + 1 in named.entries or x == "base_module"
-    return [x for i, x in enumerate(parts) if x in key or not is_optional(i, x)][-len(key) :] == key
+    """A key names no layer of a stack and no entry of a bank. It may leave other indices out."""
+    first, last = named.names[0].split("."), named.names[-1].split(".")
+    parts = [x for i, x in enumerate(first) if x == last[i] and i + 1 not in named.entries]
+    is_optional = lambda x: x.isdecimal() or x == "base_module"
+    return [x for x in parts if x in key or not is_optional(x)][-len(key) :] == key
 
 
 def _named_in(spec: Any) -> list[str]:

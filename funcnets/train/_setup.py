@@ -65,19 +65,21 @@ def _text_of(batch: Batch, read: frozenset[int]) -> Hashable:
 
 
 class Setup:
-    """What all the trainers of one run share: everything but the arrays."""
+    """What all the trainers of one run share: everything but the arrays.
+
+    It is a trainer's structure as a pytree, so those of equal configuration are equal.
+    """
 
     def __init__(
         self,
         method: Method,
         state: State,
         mesh: Mesh | None,
-        data_axes: tuple[str, ...],
         donate: bool,
         explain: bool,
     ):
         arrays, self.state = split(state, is_array)
-        self.data_axes, self._compared = data_axes, set()
+        self._compared: set[Hashable] = set()  # kinds of batch, among processes
         self.method, self.mesh, self.donate, self.explain = method, mesh, donate, explain
         self.shardings = [sharding_on(mesh, x) for x in arrays] if mesh else None
         self.batches = Batches(banks_in(state.model))
@@ -85,6 +87,27 @@ class Setup:
         self._text_read: dict[Hashable, frozenset[int]] = {}
         self._compiled: dict[Hashable, Compiled] = {}
         self._types: dict[Hashable, int] = {}
+
+    @functools.cached_property
+    def _meaning(self) -> Hashable:
+        options = self.mesh, tuple(self.shardings or ()), self.donate, self.explain
+        # Not the optimiser's `init`, which holds the first values of injected rates.
+        method = self.method._replace(optimiser=self.method.optimiser.update)
+        return fingerprint((method, self.state)), options
+
+    def __eq__(self, other: object) -> bool:
+        # JAX may hand back either of two equal ones, so they must follow from the same checkpoints.
+        is_alike = lambda other: self.past == other.past and self._meaning == other._meaning
+        return self is other or (isinstance(other, Setup) and is_alike(other))
+
+    def __hash__(self) -> int:
+        return hash(self.state.treedef)
+
+    def __repr__(self) -> str:
+        return (
+            f"a Trainer's configuration at {id(self):#x}. To stack trainers, give them one loss "
+            "and one optimiser, with its rate in `optax.inject_hyperparams`"
+        )
 
     def number(self, types: Any) -> int:
         """A short name for the types of the state's arrays, which is quick to look up."""
@@ -97,7 +120,9 @@ class Setup:
         if jax.process_count() > 1 and batch.kind not in self._compared and not is_transformed():
             check_same_in_all_processes(batch.data)
             self._compared.add(batch.kind)
-        return batch.with_data([place_batch(x, self.mesh, self.data_axes) for x in batch.data])
+        return batch.with_data(
+            [place_batch(x, self.mesh, self.method.data_axes) for x in batch.data]
+        )
 
     def compiled(self, mode: Mode, state: Buffers, types: int, batch: Batch) -> Compiled:
         lasting = not is_transformed()
@@ -130,6 +155,13 @@ class Setup:
         try:
             known = every if read is None else read
             traced, read = with_fewest_texts(with_texts, batch.texts, known)
+        except jax.errors.UnexpectedTracerError as error:
+            error.add_note(
+                "If this trainer was made under `jax.vmap` or `jax.jit`, its optimiser or loss has "
+                "kept a traced value, such as a rate. Put that in the optimiser's state: "
+                "`optax.inject_hyperparams(optax.adam)(rate)`."
+            )
+            raise
         except Exception as error:
             for hint in self.batches.misspelt(batch):
                 error.add_note(hint)

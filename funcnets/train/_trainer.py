@@ -1,9 +1,10 @@
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh
@@ -11,14 +12,27 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from ..checkpoint import carry_over, injected
 from ..containers.bank import banks_in
-from ..engine import check_key
+from ..engine import check_count, check_key
 from ..optim import PerLayerOptimiser, State, Trainable, check_padding, shaped_like, start_optimiser
-from ..tracing import initialise
-from ..tree import Fixed, arrays_of, by_path, is_array, outline, put, split, within
+from ..tracing import initialise, is_transformed
+from ..tree import (
+    Fixed,
+    arrays_of,
+    by_path,
+    fingerprint,
+    is_array,
+    is_traced,
+    named_sharding,
+    outline,
+    put,
+    split,
+    within,
+)
 from ._buffers import Buffers
 from ._core import Core
 from ._evaluate import evaluate
-from ._fit import FitOptions, fit
+from ._fit import fit
+from ._keeping import FitOptions
 from ._mesh import automatic, checked_axes, mesh_of, sharding_on, split_like
 from ._setup import Setup
 from .step import Method
@@ -37,6 +51,9 @@ class Trainer(Core, Generic[Model]):
         model = optax.apply_updates(model, updates)
 
     `loss` returns a scalar or a `fn.Loss`. Given `key`, step `i` passes it `key=fold_in(key, i)`.
+
+    With `microbatches`, the same step is taken a part of the batch at a time, in less memory.
+    `monitor(step, gradients, opt_state)` returns further metrics, such as the gradient's norm.
 
     With `sparse`, a bank's entry rests, with its optimiser state, in the steps that give it no
     gradient. `mesh` splits each batch over devices: over its `data_axis`, or by default all its
@@ -58,6 +75,8 @@ class Trainer(Core, Generic[Model]):
         loss: Callable[..., object],
         *,
         key: PRNGKeyArray | None = None,
+        microbatches: int = 1,
+        monitor: Callable[[Array, PyTree, optax.OptState], Mapping[str, Any]] | None = None,
         sparse: bool = False,
         mesh: Mesh | None = None,
         data_axis: str | Sequence[str] | None = None,
@@ -71,18 +90,17 @@ class Trainer(Core, Generic[Model]):
             )
         if key is not None:
             check_key(key, "`fn.Trainer`")
-        method = Method(optimiser=optimiser, rates=None, loss=loss, sparse=bool(sparse))
-        if isinstance(optimiser, PerLayerOptimiser):
-            method = method._replace(optimiser=optimiser.inner, rates=optimiser.rates)
         mesh = mesh_of(model) if mesh is None else automatic(mesh)
         if data_axis is not None and mesh is None:
             raise ValueError("`data_axis` names axes of a mesh. Pass `mesh=`, or a sharded model.")
         data_axes = checked_axes(mesh, data_axis or mesh.axis_names) if mesh else ()
+        n = check_count(microbatches, "microbatches", lowest=1)
+        method = Method(optimiser, None, loss, bool(sparse), n, data_axes, monitor)
+        if isinstance(optimiser, PerLayerOptimiser):
+            method = method._replace(optimiser=optimiser.inner, rates=optimiser.rates)
         is_shape = lambda x: isinstance(x, jax.ShapeDtypeStruct)
         start = _start_by_shapes if any(map(is_shape, jax.tree.leaves(model))) else _start
-        setup = Setup(
-            method, state := start(method, model, key, mesh), mesh, data_axes, donate, explain
-        )
+        setup = Setup(method, state := start(method, model, key, mesh), mesh, donate, explain)
         self._become(setup, Buffers(split(state, is_array)[0]))
 
     @property
@@ -98,13 +116,14 @@ class Trainer(Core, Generic[Model]):
         return opt_state
 
     @property
-    def steps(self) -> int:
-        """How many steps have been taken."""
-        return self._steps()
+    def steps(self) -> Any:
+        """How many steps have been taken: an int, or for a traced or stacked trainer, an array."""
+        steps = self._arrays.peek()[0]
+        return steps + 0 if is_traced(steps) or steps.ndim else self._steps()
 
     @property
     def history(self) -> dict[str, np.ndarray]:
-        """Each scalar metric, at each step of the `fit` that gave this trainer."""
+        """Each scalar metric, at each step of the `fit` that gave this trainer, resumed or not."""
         return self._history.table() if self._history else {}
 
     def step(self, *batch: Any) -> tuple["Trainer[Model]", dict[str, Any]]:
@@ -132,6 +151,10 @@ class Trainer(Core, Generic[Model]):
         callback_every: int = 1,
         checkpoint: str | os.PathLike[str] | None = None,
         checkpoint_every: int = 1000,
+        validation: Iterable[object] | None = None,
+        validation_every: int = 1000,
+        keep_best: bool | str = False,
+        keep_last: int = 0,
         progress: bool = True,
     ) -> "Trainer[Model]":
         """Takes a step for each batch, or for the first `steps` of them. It equals:
@@ -142,6 +165,9 @@ class Trainer(Core, Generic[Model]):
                     break
 
         The trainer is saved to `checkpoint`, and if that is there already, the run goes on from it.
+        `validation` is evaluated into the history. Beside the checkpoint, `keep_best` keeps the
+        trainer with the lowest validation loss, or named metric, and `keep_last` the last few.
+
         A step that is not finite raises `FloatingPointError`. Whatever stops the run, Ctrl-C too,
         has the last good trainer as its attribute `trainer`, and the rest as `batches`.
 
@@ -149,7 +175,10 @@ class Trainer(Core, Generic[Model]):
         >>> trainer.fit([8.0] * 3, progress=False).history["loss"].tolist()
         [64.0, 16.0, 4.0]
         """
-        options = FitOptions(callback, callback_every, checkpoint, checkpoint_every, progress)
+        periodic = callback, callback_every, checkpoint, checkpoint_every
+        options = FitOptions(
+            *periodic, progress, validation, validation_every, keep_best, keep_last
+        )
         return fit(self, batches, steps, options)
 
     def evaluate(self, batches: Iterable[object], *, inference: bool = True) -> dict[str, float]:
@@ -167,13 +196,23 @@ class Trainer(Core, Generic[Model]):
         """The same run, for a changed model: with entries added or removed, or other parts frozen.
 
         An array keeps its optimiser state if it keeps its name and shape. The others start afresh.
+        If only numbers change, it is cheap, and works under `jit` and in loops.
 
         >>> bank = fn.Bank.of({"a": jnp.ones(2)})
         >>> trainer = fn.Trainer(bank, optax.adam(0.1), lambda bank, name: bank[name].sum())
         >>> trainer.with_model(trainer.model.add({"b": jnp.ones(2)})).step("b")[0].steps
         1
         """
-        setup = self._setup
+        setup, state = self._setup, self._state()
+        if (same := _with_numbers_of(state.model, model)) is not None:
+            arrays = arrays_of(state._replace(model=same))
+            arrays = list(map(put, arrays, setup.shardings)) if setup.shardings else arrays
+            return self._follower(Buffers(arrays), None)
+        if is_transformed():
+            raise TypeError(
+                "Under a JAX transform, `with_model` can change only the model's numbers. Change "
+                "its structure, shapes or dtypes outside."
+            )
         fresh = self._with_state(_start(setup.method, model, self._state().key, setup.mesh))
         return carry_over(self, fresh)
 
@@ -199,6 +238,18 @@ class Trainer(Core, Generic[Model]):
     @classmethod
     def tree_unflatten(cls, setup: Setup, arrays: Any) -> "Trainer[Any]":
         return object.__new__(cls)._become(setup, Buffers(list(arrays)))
+
+
+def _with_numbers_of(old: PyTree, new: PyTree) -> PyTree | None:
+    """`new` on the device, if it differs from `old` in nothing but its arrays' numbers."""
+    (before, skeleton), (after, own) = split(old), split(new)
+    kinds = lambda arrays: [(x.shape, jax.typeof(x).dtype) for x in arrays]
+    is_moved = lambda a, b: named_sharding(b) not in (None, named_sharding(a))
+    if kinds(before) != kinds(after) or any(map(is_moved, before, after)):
+        return None
+    if fingerprint(skeleton) != fingerprint(own):
+        return None
+    return skeleton.fill(x if isinstance(x, jax.Array) else jnp.array(x) for x in after)
 
 
 def _start(method: Method, model: PyTree, key: Any, mesh: Mesh | None) -> State:

@@ -163,7 +163,9 @@ def stored_trainer(sparse=True):
     return fn.Trainer(model, optimiser, loss, key=jax.random.key(7), sparse=sparse)
 
 
-@pytest.mark.parametrize("stored", ["1.safetensors", "1.orbax", "2.safetensors", "2.orbax"])
+@pytest.mark.parametrize(
+    "stored", [f"{n}.{kind}" for n in "123" for kind in ("safetensors", "orbax")]
+)
 def test_every_released_format_opens(stored):
     trainer = fn.load(FORMATS / stored, blank(stored_trainer()))
     model, momentum = trainer.model, trainer.opt_state[0].trace
@@ -214,3 +216,18 @@ def test_a_misfit_gives_advice_that_can_be_followed(tmp_path):
         fit(optax.adam(0.1))
     with pytest.raises(ValueError, match="some name must match"):
         fn.load(tmp_path / "run", {"other": jnp.ones(2)}, partial=True)
+
+
+def frozen_trainer():
+    """What `formats/3-frozen.safetensors` holds, after two steps on 8."""
+    model = {"base": fn.freeze(jnp.full(2, 3.0)), "w": jnp.zeros(())}
+    return fn.Trainer(model, optax.sgd(0.25), lambda m, y: (m["w"] - y) ** 2)
+
+
+def test_format_3_has_the_history_and_finds_its_frozen_arrays():
+    trainer = fn.load(FORMATS / "3-frozen.safetensors", blank(frozen_trainer()))
+    assert jax.tree.map(np.ndarray.tolist, jax.device_get(fn.unfreeze(trainer.model))) == {
+        "base": [3, 3],
+        "w": 6,
+    }
+    assert trainer.history["loss"].tolist() == [64, 16]

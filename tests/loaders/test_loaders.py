@@ -5,6 +5,7 @@ import pathlib
 import datasets
 import equinox as eqx
 import grain
+import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +15,7 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import funcnets as fn
 
@@ -174,3 +176,43 @@ def test_the_manuals_rules_for_pytorchs_layers():
         np.testing.assert_allclose(
             fn.port(like, theirs.state_dict(), rules)(x.numpy()), expected, atol=1e-5
         )
+
+
+class Numbers:
+    """A data set that notes what is read."""
+
+    def __init__(self):
+        self.read = []
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, i):
+        self.read.append(i)
+        return np.float32(i)
+
+
+def from_grain(source):
+    options = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+    return grain.MapDataset.source(source).shuffle(seed=1).to_iter_dataset(options).batch(2)
+
+
+def from_torchdata(source):
+    return StatefulDataLoader(source, 2, shuffle=True, generator=torch.Generator().manual_seed(1))
+
+
+@pytest.mark.parametrize("loader", [from_grain, from_torchdata])
+@hypothesis.settings(max_examples=4)
+@hypothesis.given(stop=hypothesis.strategies.integers(1, 28))
+def test_a_stateful_loader_resumes_to_the_bit_with_no_replay(loader, stop, tmp_path_factory):
+    start = fn.Trainer(jnp.zeros(()), optax.adam(0.1), lambda w, x: ((w - x) ** 2).mean())
+    options = {"checkpoint": tmp_path_factory.mktemp("run") / "run", "progress": False}
+    expected = start.fit(loader(whole := Numbers()), progress=False)
+    # A step that fails leaves batches that were read ahead.
+    poison = np.float32(whole.read[2 * stop])
+    failing = lambda w, x: ((w - x) ** 2).mean() / (x[0] != poison)
+    with pytest.raises(FloatingPointError):
+        fn.Trainer(jnp.zeros(()), optax.adam(0.1), failing).fit(loader(Numbers()), **options)
+    end = start.fit(loader(rest := Numbers()), **options)
+    assert end.model == expected.model and rest.read == whole.read[2 * stop :]
+    assert end.history["loss"].tolist() == expected.history["loss"].tolist()

@@ -90,6 +90,7 @@ def layers():
     bank = fn.Bank(lambda key: fn.nn.Linear(4, 4, key=key), list("ab"), key=KEY)
     plain, conv = fn.nn.MultiHeadAttention(2, 4, key=KEY), fn.nn.Conv(4, 4, 3, key=KEY)
     norms = fn.nn.LayerNorm(4), fn.nn.RMSNorm(4), fn.nn.GroupNorm(4, 2)
+    strided, blocks = fn.nn.Conv(4, 4, 3, 2, key=KEY), fn.Stack.of([attention] * 2)
     lengths = lambda x: (x[:, :, 0] > -1).sum(1)
     by_time = lambda x: jnp.swapaxes(x, 0, 1)
     add = lambda h, x: (jnp.tanh(h + x),) * 2
@@ -114,6 +115,13 @@ def layers():
         "masked attention": lambda x: attention(x, mask=x[:, None, None, :, 0] > 0),
         "cache": cached,
         "conv": lambda x: fn.nn.max_pool(conv(x), (1,)),
+        "strided conv": lambda x: strided(x),
+        "thread": lambda x: blocks.thread(
+            x, blocks.map(lambda b: b.init_cache((x.shape[0], 64, 4))), lengths=lengths(x)
+        )[0],
+        "patches": lambda x: fn.scan(
+            lambda c, y: (c + 1, jax.lax.dynamic_update_slice(y, c * y[:1], (0, 0))), 0.0, x
+        )[1],
         "norms": lambda x: sum(norm(x) for norm in norms) + fn.nn.BatchNorm(4)(x)[0],
     }
 
@@ -191,3 +199,12 @@ def test_errors_that_name_their_cause():
 
     with pytest.raises(TypeError, match="defined twice"):
         fn.repeat(lambda s: state(s.x), state(XS), 2)
+
+
+def test_a_check_does_not_see_padding_under_vmap():
+    def add(total, x):
+        checkify.check(x > 0, "not positive")
+        return total + x
+
+    run = jax.jit(checkify.checkify(jax.vmap(lambda n: fn.fold(add, 0.0, 3 - XS, valid=n))))
+    assert run(jnp.array([2, 1]))[0].get() is None and run(jnp.array([3, 1]))[0].get()

@@ -110,3 +110,8 @@ def test_a_function_does_not_round_as_a_narrow_checkpoint_does():
     assert ported.scale.tolist() == [1 + 2.0**-10]
     with pytest.raises(TypeError, match="gives no name"):
         fn.port(fn.nn.RMSNorm(1), source, {"scale": np.transpose})
+
+
+def test_our_own_file_ports_without_its_settings(tmp_path):
+    fn.save(tmp_path / "file", layer := attention(KEY))
+    assert_close(fn.port(attention(jax.random.key(1)), tmp_path / "file"), layer, 1e-30)

@@ -2,6 +2,9 @@
 
 import json
 import pathlib
+import subprocess
+import sys
+import time
 
 import equinox as eqx
 import gpt2
@@ -15,6 +18,7 @@ import pytest
 import resnet
 import scipy.io.wavfile
 import whisper
+from tensorboardX.proto.event_pb2 import Event
 
 import funcnets as fn
 
@@ -130,3 +134,37 @@ def test_whisper_reads_a_long_file_in_stereo_and_eight_bits(capsys, monkeypatch,
     monkeypatch.setattr("sys.argv", ["whisper", str(tmp_path / "a.wav")])
     whisper.main()
     assert capsys.readouterr().out.lower().count("thank you very much") == 2
+
+
+def test_a_whole_lora_run_resumes_after_sigterm(tmp_path):
+    (text := tmp_path / "text").write_text(f"{gpt2_lora.TEXT}\r\n\r\n" * 12, "utf-8-sig")
+    script = pathlib.Path(llama.__file__).with_name("llama_lora.py")
+    command = [
+        sys.executable,
+        script,
+        text,
+        f"--out={tmp_path}",
+        "--steps=8",
+        "--length=16",
+        "--every=2",
+    ]
+    with subprocess.Popen(command) as first:
+        while first.poll() is None and not (tmp_path / "run.best.safetensors").exists():
+            time.sleep(0.05)
+        first.terminate()
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (first.returncode, done.returncode) == (143, 0) and "resuming from" in done.stderr
+    [frozen] = tmp_path.glob("*.frozen")
+    sizes = [x.stat().st_size for x in tmp_path.glob("*.safetensors")]
+    assert frozen.stat().st_size > 5e8 and len(sizes) == 3 and max(sizes) < 1e7
+
+    logged = {}
+    for data in (file.read_bytes() for file in tmp_path.glob("logs/events.*")):
+        while data:  # a length, its checksum, an event, and that one's checksum
+            size = int.from_bytes(data[:8], "little")
+            event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
+            logged |= {(x.tag, event.step): x.simple_value for x in event.summary.value}
+    assert {tag for tag, _ in logged} == {"loss", "norm", "rate", "validation/loss"}
+    assert logged["validation/loss", 8] < max(
+        logged["loss", 1], logged.get(("validation/loss", 2), 0)
+    )

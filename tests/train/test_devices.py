@@ -287,6 +287,7 @@ def test_rules_reach_through_banks_adapters_and_frozen_layers():
     assert specs(split({"heads.up.kernel": jax.P(None, "tp")}))[-1] == (None, None, "tp")
     for message, rules in {
         "No array's path ends in 'down.kernel'": {"down.kernel": jax.P("tp")},
+        "leave their indices and names out": {"a.up.kernel": jax.P("tp")},
         "one layer's array": {"kernel": jax.P(None, None, "tp")},
         "must divide it evenly": {"lora_b": jax.P("tp")},
         "no axis 'model'": {"kernel": jax.P("model")},
@@ -327,3 +328,13 @@ def test_loading_into_shards_holds_one_layer_on_the_host(read, tmp_path, monkeyp
     tracemalloc.stop()
     assert peak < 32 * 2**20 / 4 and specs(loaded) == specs(like)
     assert_close(jax.device_get(loaded), make())
+
+
+@on_eight_devices
+def test_microbatches_on_a_mesh():
+    first, expected = sharded_llama.on_one_device()
+    model = llama_sharded.build(sharded_llama.CONFIG, sharded_llama.grid())
+    options = {"data_axis": "fsdp", "microbatches": 3}
+    trainer = fn.Trainer(model, sharded_llama.OPTIMISER, llama_sharded.loss, **options)
+    end = trainer.fit(sharded_llama.batch, 3, progress=False)
+    assert_same_updates(first.model, jax.device_get(end.model), expected.model, 2500)

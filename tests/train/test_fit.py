@@ -11,7 +11,7 @@ import pytest
 
 import funcnets as fn
 from funcnets.testing import assert_close, compilations
-from funcnets.train import _fit
+from funcnets.train import _run
 
 from ..optim.test_optimisers import same_bits
 from ..reference import KEY, normal
@@ -254,11 +254,11 @@ def test_summary():
 
 @pytest.mark.parametrize("size", [2, 2**18 + 1])
 def test_the_next_step_is_sent_before_this_one_is_known_and_waits_its_turn(size, monkeypatch):
-    wait, running = _fit._Run._wait, []
+    wait, running = _run.Run._wait, []
     monkeypatch.setattr(
-        _fit._Run, "_wait", lambda run: running.append(len(run.running)) or wait(run)
+        _run.Run, "_wait", lambda run: running.append(len(run.running)) or wait(run)
     )
-    monkeypatch.setattr(_fit, "SECONDS_PER_CALL", 0)
+    monkeypatch.setattr(_run, "SECONDS_PER_CALL", 0)
     start = fn.Trainer(jnp.zeros(size), optax.sgd(1.0), lambda w, x: (w * x).sum())
     with pytest.raises(FloatingPointError, match="In step 3") as caught:
         start.fit([1.0, 2.0, 4.0, np.nan, 8.0, 16.0, 32.0], progress=False)

@@ -5,7 +5,7 @@ import json
 import os
 import pathlib
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ._tensors import VERSION, Contents, Stored
@@ -18,6 +18,7 @@ class Course(NamedTuple):
 
     failed_batches: int = 0  # that the run went on after
     tuned: bool = False  # by `with_opt_state`
+    kept: Sequence[int] = ()  # the steps that `keep_last` has copies of
 
 
 class Checkpoint(NamedTuple):
@@ -49,7 +50,8 @@ def header_of(course: Course | None) -> dict[str, str]:
 
 def course_in(header: Mapping[str, str]) -> Course | None:
     is_trainer = "funcnets" in header and header["content"] == "trainer"
-    return Course(**json.loads(header.get("course", "{}"))) if is_trainer else None
+    course = Course(**json.loads(header.get("course", "{}"))) if is_trainer else None
+    return course and course._replace(kept=tuple(map(int, course.kept)))
 
 
 def check_version(path: object, version: Any) -> int:

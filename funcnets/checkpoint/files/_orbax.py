@@ -127,6 +127,14 @@ def _index(folder: pathlib.Path) -> dict[str, Any]:
         return ocp.Checkpointer(ocp.JsonCheckpointHandler()).restore(folder / "index")
 
 
+def remove_orbax(path: pathlib.Path) -> None:
+    """Our files, and the folder unless the user's are in it."""
+    for folder in orbax_saves(path):
+        _remove(folder)
+    if not any(path.iterdir()):
+        path.rmdir()
+
+
 def _remove(folder: pathlib.Path) -> None:
     for entry in (folder / name for name in _OURS):
         shutil.rmtree(entry) if entry.is_dir() else entry.unlink(missing_ok=True)

@@ -6,6 +6,7 @@ import hashlib
 import json
 import math
 import pathlib
+import re
 import uuid
 import zlib
 from collections.abc import Iterator, Mapping
@@ -47,8 +48,20 @@ _NARROW = {
 _INDEX = ".safetensors.index.json"
 
 
-def write_safetensors(path: pathlib.Path, stored: list[Stored], course: Course | None) -> str:
-    """Returns the stamp."""
+def frozen_name(stored: list[Stored]) -> str:
+    """Of the file for these arrays. It follows from their contents, so checkpoints can share it."""
+    digest = hashlib.sha256()
+    for name, (array, kind) in (pair for leaf in stored for pair in by_name(leaf)):
+        array = np.asarray(array, order="C")
+        digest.update(json.dumps([name, array.shape, _name(array.dtype), kind]).encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return f"{digest.hexdigest()[:32]}.frozen"
+
+
+def write_safetensors(
+    path: pathlib.Path, stored: list[Stored], course: Course | None, frozen: str | None = None
+) -> str:
+    """Returns the stamp. `frozen` names a file beside this one, which has the other arrays."""
     arrays, notes = {}, {}
     for name, (array, kind) in (pair for leaf in stored for pair in by_name(leaf)):
         array = np.asarray(array, order="C")
@@ -57,6 +70,7 @@ def write_safetensors(path: pathlib.Path, stored: list[Stored], course: Course |
             notes[name]["dtype"], array = dtype, array[..., None].view(np.uint8)
         arrays[name] = array
     metadata = header_of(course) | {"tensors": json.dumps(notes)}
+    metadata |= {"frozen": frozen} if frozen else {}
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         partial.touch()
@@ -87,12 +101,25 @@ def read_safetensors(path: pathlib.Path) -> Iterator[Checkpoint]:
             tensors, metadata = _Tensors(_shards(path, stack)), {}
         else:
             file = _File(path, stack)
-            tensors, metadata = _Tensors(dict.fromkeys(file.names, file)), file.metadata
+            files = *_frozen_beside(file, stack), file
+            tensors, metadata = _Tensors({n: x for x in files for n in x.names}), file.metadata
         version = int(metadata["funcnets"]) if "funcnets" in metadata else None
         with damaged(path):
             course = course_in(metadata)
         contents = Contents(tensors, {}, version)
         yield Checkpoint(tensors.files, course, version, _stamp(metadata), lambda _: contents)
+
+
+def _frozen_beside(file: "_File", stack: contextlib.ExitStack) -> list["_File"]:
+    if "funcnets" not in file.metadata or (name := file.metadata.get("frozen")) is None:
+        return []
+    path = file.path.resolve().with_name(name) if re.fullmatch(r"\w+\.frozen", name) else None
+    if not (path and path.is_file()):
+        raise FileNotFoundError(
+            f"{file.path} keeps its frozen arrays in {name!r:.60}, which is not beside it. "
+            "Copy that file too. `fn.save(path, trainer)` writes one file that has everything."
+        )
+    return [_File(path, stack)]
 
 
 def _candidates(folder: pathlib.Path) -> list[pathlib.Path]:
@@ -197,7 +224,10 @@ class _Tensors(Mapping[str, Tensor]):
 
 
 def _stamp(metadata: Mapping[str, str]) -> str:
-    return hashlib.sha256(metadata.get("tensors", "").encode()).hexdigest()  # of the checksums
+    """Of the checksums."""
+    return hashlib.sha256(
+        (metadata.get("tensors", "") + metadata.get("frozen", "")).encode()
+    ).hexdigest()
 
 
 def _checksum(array: np.ndarray) -> int:

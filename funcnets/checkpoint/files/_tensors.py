@@ -7,7 +7,7 @@ import jax
 
 from ...tree import on_host
 
-VERSION = 2
+VERSION = 3
 PLAIN_TYPES = (bool, int, float, complex, str)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -12,12 +12,13 @@ import optax
 from jaxtyping import Array, ArrayLike, Float, PyTree, Real
 
 from ...containers import survey
-from ...engine import key_argument
+from ...engine import key_argument, key_at
 from ...optim import Arguments, Rates, State, Trainable
-from ...tracing import trace, zeros
-from ...tree import KeyPath, Skeleton, by_path, outline, split, thaw
+from ...tracing import Arrays, trace, zeros
+from ...tree import KeyPath, Skeleton, arrays_of, by_path, outline, split, thaw
 from ..sparse import Entries
 from ._metrics import check_metrics
+from ._microbatches import Microbatches, weighted, wide_zeros
 from ._statistics import check_statistics, new_statistics
 
 _FEW_ROWS = 4  # of a bank. The gradient of more is quicker to scatter.
@@ -29,7 +30,8 @@ class Loss:
 
     `model` is the model as its forward pass returned it. The trainer takes its running statistics,
     and nothing else. `extra` goes to the optimiser's `update` as keyword arguments. `weight` is
-    what the batch counts for in `evaluate`: the number of examples or tokens in its mean.
+    what the batch counts for in `evaluate` and among microbatches: the number of examples or tokens
+    in its mean.
 
     >>> def loss(model, x):
     ...     return fn.Loss(jnp.mean(model(x) ** 2), metrics={"largest": jnp.max(model(x))})
@@ -49,6 +51,9 @@ class Method(NamedTuple):
     rates: Rates | None
     loss: Callable[..., Any]
     sparse: bool
+    microbatches: int
+    data_axes: tuple[str, ...]  # of the mesh
+    monitor: Callable[..., Mapping[str, Any]] | None
 
 
 def measure(
@@ -66,11 +71,12 @@ class Outcome(NamedTuple):
     value: Float[Array, ""]
     metrics: Mapping[str, Any]
     extra: Mapping[str, Any]
+    weight: Real[Array, ""] | None
     statistics: list[Array]  # in the order of `Objective.statistics`
 
 
 class Objective:
-    """The loss on one batch, traced once."""
+    """The loss on one batch, or on one of its microbatches, traced once."""
 
     def __init__(self, method: Method, state: State, batch: object):
         self.state = state
@@ -82,33 +88,76 @@ class Objective:
         others = {p: x for p, x in leaves if eqx.is_array(x) and p not in self.parameters}
         inputs = others | self.parameters
 
+        n = method.microbatches
+        self._micro = micro = Microbatches(batch, n, method.data_axes) if n > 1 else None
+        part = [jnp.int32(0), *(x[0] for x in micro.parts)] if micro else []
+
         def forward(
-            arrays: list[Array],
+            part: list[Array], arrays: list[Array]
         ) -> tuple[list[Array], tuple[Skeleton, list[KeyPath] | None]]:
             # Twice, since an `eqx.nn.State` is used up when it is set.
             model = lambda: parts.with_leaves(parts.plain, dict(zip(inputs, arrays, strict=True)))
-            out = _call(method, state, model(), batch)
+            own = (micro.skeleton.fill(part[1:]), part[0]) if micro else (batch,)
+            out = _call(method, state, model(), *own)
+            weight = jnp.asarray(1 if out.weight is None else out.weight) if micro else None
             changed = new_statistics(parts._replace(plain=model()), out.model)
-            outcome = Outcome(jnp.asarray(out.value), out.metrics, out.extra, [*changed.values()])
+            value, statistics = jnp.asarray(out.value), [*changed.values()]
+            outcome = Outcome(value, out.metrics, out.extra, weight, statistics)
             outputs, skeleton = split(outcome)
             return outputs, (skeleton, None if out.model is None else list(changed))
 
-        self.loss, held, (self._outcome, changed) = trace(forward, list(inputs.values()))
+        self.loss, held, (self._outcome, changed) = trace(forward, part, list(inputs.values()))
         check_statistics(parts, changed, self.loss, list(inputs))
         self.statistics: list[KeyPath] = changed or []
-        self._held = [*held, *others.values()]
+        self._closed_over, self._others = held, others
+        self._held = [*held, *part, *others.values()]
         self.whole = Entries(self.loss, self._held, self.parameters, self.levels, [])
 
     def looked_up(self) -> Entries:
         """With only the rows of each bank that the loss looks up, where those can be told."""
-        return Entries(self.loss, self._held, self.parameters, self.levels, self.groups)
+        groups = [] if self._micro else self.groups
+        return Entries(self.loss, self._held, self.parameters, self.levels, groups)
 
     def few_rows(self) -> Entries:
         """Likewise, for the outermost banks of which it looks up a few rows."""
-        outermost = [group for group in self.groups if len(group) == 1]
+        outermost = [group for group in self.groups if len(group) == 1 and not self._micro]
         return Entries(self.loss, self._held, self.parameters, self.levels, outermost, _FEW_ROWS)
 
     def differentiate(
+        self, entries: Entries, rows: Mapping[KeyPath, Array]
+    ) -> tuple[Outcome, dict[KeyPath, Array]]:
+        if self._micro:
+            return self._accumulate(self._micro, rows)
+        return self._differentiate(entries, rows)
+
+    def _accumulate(
+        self, micro: Microbatches, parameters: Mapping[KeyPath, Array]
+    ) -> tuple[Outcome, dict[KeyPath, Array]]:
+        def add(carry: tuple[Arrays, Arrays], part: Arrays) -> tuple[tuple[Arrays, Arrays], Arrays]:
+            sums, statistics = carry
+            others = self._others | dict(zip(self.statistics, statistics, strict=True))
+            held = [*self._closed_over, *part, *others.values()]
+            entries = Entries(self.loss, held, self.parameters, self.levels, [])
+            out, gradients = self._differentiate(entries, parameters)
+            weight = cast(Array, out.weight)
+            sums = [x + weighted(weight, g) for x, g in zip(sums, gradients.values(), strict=True)]
+            return (sums, out.statistics), arrays_of(out._replace(statistics=[]))
+
+        start = wide_zeros([*parameters.values()]), [self._others[p] for p in self.statistics]
+        (sums, statistics), each = jax.lax.scan(
+            add, start, [jnp.arange(micro.n, dtype=jnp.int32), *micro.parts]
+        )
+        outs = self._outcome.fill([*each, *statistics])
+        total = jnp.where(outs.weight.sum() == 0, 1, outs.weight.sum())
+        join = lambda x: micro.joined(x, outs.weight / total) if eqx.is_array(x) else x
+        joined = jax.tree.map(join, outs._replace(weight=None, statistics=[]))
+        pairs = zip(parameters.items(), sums, strict=True)
+        gradients = {
+            path: (x / total.astype(x.dtype)).astype(own.dtype) for (path, own), x in pairs
+        }
+        return joined._replace(statistics=statistics), gradients
+
+    def _differentiate(
         self, entries: Entries, rows: Mapping[KeyPath, Array]
     ) -> tuple[Outcome, dict[KeyPath, Array]]:
         def run(arrays: list[Array]) -> tuple[Array, list[Array]]:
@@ -122,6 +171,8 @@ class Objective:
     def stand_ins(self) -> Arguments:
         """Arguments for the optimiser, of the types that it will get."""
         outcome = self._outcome.fill(map(zeros, self.loss.out_types))
+        if self._micro and outcome.extra:  # whose shapes may be those of a part
+            outcome = self._accumulate(self._micro, self.parameters)[0]
         return self.arguments(outcome, self.parameters, self.state.opt_state, self.parameters)
 
     def arguments(
@@ -134,6 +185,8 @@ class Objective:
         """Line searches, SAM and the like ask for the extra ones. Other optimisers ignore them."""
 
         def value_fn(parameters: PyTree, **_: object) -> Array:
+            if self._micro:
+                return self._accumulate(self._micro, by_path(parameters))[0].value
             return self.whole.evaluate(by_path(parameters))[0]
 
         def grad_fn(parameters: PyTree, _: object) -> PyTree:
@@ -149,8 +202,11 @@ class Objective:
         return Arguments(grad, opt_state, self.shaped(parameters.values()), extra)
 
 
-def _call(method: Method, state: State, model: PyTree, batch: Any) -> Loss:
-    key = None if state.key is None else jax.random.fold_in(state.key, state.steps)
+def _call(
+    method: Method, state: State, model: PyTree, batch: Any, part: Array | None = None
+) -> Loss:
+    key = key_at(state.key, state.steps)
+    key = key if part is None else key_at(key, part)
     keyword = key_argument(method.loss, key, 1 + len(batch), "`fn.Trainer`")
     if key is not None and not keyword:
         raise TypeError(

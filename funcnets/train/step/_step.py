@@ -33,6 +33,7 @@ from ...tracing import Arrays, trace
 from ...tree import KeyPath, by_path, choose
 from ..sparse import Entries
 from ._guard import Verdict, can_be_squared, guard_for, has_finite_rates, has_no_nan, stay_finite
+from ._metrics import check_metrics
 from ._objective import Method, Objective
 
 
@@ -90,7 +91,7 @@ def take_step(
         opt_state=new.opt_state,
         counts=stored_counts(new.counts, step.objective.parts.parameters),
     )
-    return state, {"loss": step.outcome.value, **step.outcome.metrics}, verdict
+    return state, {"loss": step.outcome.value, **step.metrics()}, verdict
 
 
 class _Step:
@@ -121,6 +122,27 @@ class _Step:
             path: _unless(self.unfrozen.get(path), x, plain[path])
             for path, x in zip(objective.statistics, self.outcome.statistics, strict=True)
         }
+
+    def metrics(self) -> Mapping[str, Any]:
+        """The loss's, and the monitor's."""
+        own, state = self.outcome.metrics, self.objective.state
+        if self.method.monitor is None:
+            return own
+        gradients = self._whole_gradients()
+        if self.entries.rows:
+            whole = self.whole.parameters
+            gradients = {
+                p: self.entries.put(p, jnp.zeros_like(whole[p]), x) for p, x in gradients.items()
+            }
+        more = self.method.monitor(
+            state.steps, self.objective.shaped(gradients.values()), state.opt_state
+        )
+        if not isinstance(more, Mapping) or own.keys() & more.keys():
+            raise TypeError(
+                f"`monitor` must return a dict, with other names than {['loss', *own]}."
+            )
+        check_metrics(metrics := {**own, **more})
+        return metrics
 
     def stepped(self) -> _Trained:
         (updates, opt_state, counts), present = self._optimised(self._whole_gradients())
