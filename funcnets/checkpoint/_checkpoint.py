@@ -192,8 +192,8 @@ def filled(
     for trainer in jax.tree.leaves(tree, lambda x: isinstance(x, Saved)):
         if isinstance(trainer, Saved):
             trainer._note(Past({path.resolve(): checkpoint.stamp}, course), shared=True)
-    if record and isinstance(tree, Saved):
-        tree._recall(record)
+    if record:
+        cast(Saved, tree)._recall(record)
     return tree
 
 

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool
 from ..tracing import Equation, Op, Program, bind, has_checks, has_other_effects, interpret, trace
 
 Flag = Bool[Array, ""]
-_DELICATE = {"check", "dynamic_slice", "dynamic_update_slice", "gather", "scatter", "scatter-add"}
+_INDEXING = {"dynamic_slice", "dynamic_update_slice", "gather", "scatter", "scatter-add"}
 
 
 def without_checks(step: Program) -> Program:
@@ -28,17 +28,17 @@ def without_checks(step: Program) -> Program:
 
 
 def safe_to_remat(step: Program) -> Program:
-    """Directly under `jax.checkpoint`, checkify fails on indexing, and a gradient drops a check.
+    """Directly under `jax.checkpoint`, checkify fails on indexing. Inside a `jit` it works.
 
-    A loop may add that checkpoint by itself. Inside a `jit` of their own, both work.
+    A loop may add that checkpoint by itself.
     """
-    is_delicate = lambda eqn: eqn.primitive.name in _DELICATE
-    if not any(map(is_delicate, step.jaxpr.eqns)):
+    indexes = lambda eqn: eqn.primitive.name in _INDEXING
+    if not any(map(indexes, step.jaxpr.eqns)):
         return step
 
     def run(eqn: Equation, *args: Array) -> list[Array]:
         own = functools.partial(bind, eqn)
-        return (jax.jit(own) if is_delicate(eqn) else own)(*args)
+        return (jax.jit(own) if indexes(eqn) else own)(*args)
 
     return trace(lambda *args: (interpret(step.jaxpr, args, run), None), *step.in_types).program
 
@@ -52,7 +52,7 @@ def add_twin(step: Program, twin: Callable[[Callable[[Flag], Flag]], object]) ->
     if has_checks(step):
         # Functionalised first, so that under `vmap` a step that is skipped reports nothing.
         run = checkify.checkify(lambda: twin(lambda goes_on: goes_on), checkify.user_checks)
-        jax.jit(lambda: checkify.check_error(run()[0]))()  # see `safe_to_remat`
+        checkify.check_error(run()[0])
     elif not has_other_effects(step):  # a print must not come twice
         twin(_unless_mapped)
 

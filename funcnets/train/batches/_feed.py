@@ -20,7 +20,7 @@ class Feed(Iterator[object]):
         self.states: dict[int, str | None] = {}  # the loader's, after so many batches
         self.error: Exception | None = None  # of the loader, which has not been raised yet
         self.steps_left: int | None = None  # of a `fit` that stopped
-        restored = state and iterator_at(origin, state)
+        restored = iterator_at(origin, state) if state else None
         self.is_restored = restored is not None
         if restored is not None:
             self._rest = restored

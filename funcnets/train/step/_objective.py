@@ -97,8 +97,8 @@ class Objective:
         ) -> tuple[list[Array], tuple[Skeleton, list[KeyPath] | None]]:
             # Twice, since an `eqx.nn.State` is used up when it is set.
             model = lambda: parts.with_leaves(parts.plain, dict(zip(inputs, arrays, strict=True)))
-            own = (micro.skeleton.fill(part[1:]), part[0]) if micro else (batch,)
-            out = _call(method, state, model(), *own)
+            own, number = (micro.skeleton.fill(part[1:]), part[0]) if micro else (batch, None)
+            out = _call(method, state, model(), own, number)
             weight = jnp.asarray(1 if out.weight is None else out.weight) if micro else None
             changed = new_statistics(parts._replace(plain=model()), out.model)
             value, statistics = jnp.asarray(out.value), [*changed.values()]
