@@ -83,7 +83,9 @@ class RunFiles:
             raise FileExistsError(f"{taken} is of another run. Delete it, or use another path.")
         return resume(self.path, trainer)
 
-    def save(self, trainer: Saved) -> None:
+    def save(self, trainer: Saved, is_kept: bool) -> None:
+        """`is_kept` if it counts among the last few."""
+        self._parts(trainer)  # the checkpoint cannot be opened without its frozen file
         if is_taken(self.path):
             with opened(self.path) as checkpoint:
                 if checkpoint.stamp not in trainer._past.stamps.values():
@@ -91,37 +93,49 @@ class RunFiles:
                         f"Another run, or a call of `fn.save`, has written to {self.path} since "
                         "this run began. Give each its own path."
                     )
+        if not (is_kept and self.keep_last):
+            return write(self.path, trainer, *self._parts(trainer))
         course, steps = trainer._past.course, trainer._steps()
-        kept = (
-            [*course.kept, steps] if self.keep_last and steps not in course.kept else [*course.kept]
-        )
-        dropped, kept = (
-            (kept[: -self.keep_last], kept[-self.keep_last :]) if self.keep_last else ([], kept)
-        )
-        trainer._note(trainer._past._replace(course=course._replace(kept=tuple(kept))))
-        self._write(self.path, trainer)
-        if self.keep_last:
-            self._write(self._beside(f"step-{steps}"), trainer)
-        for path in (self._beside(f"step-{n}") for n in dropped if jax.process_index() == 0):
+        kept = tuple(dict.fromkeys([*course.kept, steps]))
+        trainer._note(trainer._past._replace(course=course._replace(kept=kept[-self.keep_last :])))
+        for path in self.path, self._beside(f"step-{steps}"):
+            write(path, trainer, *self._parts(trainer))
+        dropped = kept[: -self.keep_last] if jax.process_index() == 0 else ()
+        for path in (self._beside(f"step-{n}") for n in dropped):
             remove_orbax(path) if path.is_dir() else path.unlink(missing_ok=True)
 
     def save_best(self, trainer: Saved) -> None:
-        self._write(self._beside("best"), trainer)
+        write(self._beside("best"), trainer, *self._parts(trainer))
 
     def _beside(self, label: str) -> pathlib.Path:
-        return self.path.with_name(f"{self.path.stem}.{label}{self.path.suffix}")
+        """The dot in "rate-0.1" starts no extension."""
+        suffix = self.path.suffix if self.path.suffix[1:].isalpha() else ""
+        return self.path.with_name(f"{self.path.name.removesuffix(suffix)}.{label}{suffix}")
 
     def _numbered(self) -> Iterator[pathlib.Path]:
-        return self.path.parent.glob(f"{glob.escape(self.path.stem)}.step-*")
+        start, _, end = self._beside("step-0").name.rpartition("step-0")
+        return self.path.parent.glob(f"{glob.escape(start)}step-*[0-9]{glob.escape(end)}")
 
-    def _write(self, path: pathlib.Path, trainer: Saved) -> None:
+    def _parts(self, trainer: Saved) -> tuple[list[Stored], str | None]:
+        """What goes in a checkpoint, and the name of the frozen file, which this makes sure of."""
         rest, frozen = apart_from_frozen(trainer)
-        if needs_folder(path) or sum(x.tensor.array.nbytes for x in frozen) < _MUCH_FROZEN:
-            return write(path, trainer, [*rest, *frozen])
-        self._frozen = self._frozen or frozen_name(frozen)  # no step of a run changes them
-        if not (shared := path.with_name(self._frozen)).exists():
+        if needs_folder(self.path) or sum(x.tensor.array.nbytes for x in frozen) < _MUCH_FROZEN:
+            return [*rest, *frozen], None
+        name = self._frozen or frozen_name(frozen)  # no step of a run changes them
+        shared = self.path.with_name(name)
+        if not (shared.exists() and (self._frozen or _is_whole(shared))):
             write_safetensors(shared, frozen, None)
-        write(path, trainer, rest, self._frozen)
+        self._frozen = name
+        return rest, name
+
+
+def _is_whole(path: pathlib.Path) -> bool:
+    """Reading a tensor checks it."""
+    try:
+        with opened(path) as checkpoint:
+            return all(x.array is not None for x in checkpoint.contents([]).tensors.values())
+    except ValueError:
+        return False
 
 
 def _steps(checkpoint: Checkpoint) -> int:

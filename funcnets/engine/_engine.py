@@ -8,15 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import DTypeLike, PRNGKeyArray, PyTree
 
-from ..tracing import (
-    Arrays,
-    Remat,
-    as_array,
-    check_no_manual_axes,
-    compile_once,
-    has_checks,
-    slicing_late,
-)
+from ..tracing import Arrays, Remat, as_array, check_no_manual_axes, compile_once, slicing_late
 from ..tree import fingerprint, first_difference, is_symbolic, show_path
 from ._carry import convert
 from ._checkify import safe_to_remat
@@ -90,11 +82,10 @@ def run_loop(
     outputs = [(k, dtypes[k]) for k in whole] + [
         (k, None) for p in patches.values() for k in p.parts
     ]
-    is_nested = remat == "nested" and not any(map(has_checks, programs))
     segments = (
         [Segment((last,), None, inputs.length, None, False)]
         if is_open
-        else plan(runs, is_nested, detached_steps)
+        else plan(runs, remat == "nested", detached_steps)
     )
     pieces = [Piece.of(segment, number) for segment in segments]
     layout = Layout(tuple(pieces), tuple(outputs), bool(reverse), unroll)

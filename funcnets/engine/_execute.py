@@ -10,8 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, PyTree
 
-from ..tracing import Arrays, Program, Remat, by_default, detach, has_checks, zeros
-from ..tracing import checkpoint as with_remat
+from ..tracing import Arrays, Program, Remat, by_default, checkpoint, detach, zeros
 from ..tree import is_symbolic
 from ._carry import convert
 from ._plan import Segment
@@ -91,9 +90,6 @@ def _run_piece(
     xs: Arrays,
     valid: Array | None,
 ) -> tuple[Arrays, Arrays]:
-    # Before jax 0.12, the gradient of a checkpoint in a loop drops the user's checks.
-    checkpoint = (lambda f, *_, **__: f) if any(map(has_checks, programs)) else with_remat
-
     def call(branch: Branch, carry: Arrays, x: Arrays, i: Array) -> tuple[Arrays, Arrays]:
         program, args = programs[branch.program], [*consts[branch.program], *carry, *x, i]
         n = len(piece.slots[branch.writes])
@@ -152,5 +148,5 @@ def _scan(body: Callable[..., Any], state: PyTree, xs: PyTree, piece: Piece, lay
     blocks = piece.length // piece.block
     inner = lambda state, xs: scan(body, state, xs, piece.block, unroll=layout.unroll)
     xs = jax.tree.map(lambda x: x.reshape(blocks, piece.block, *x.shape[1:]), xs)
-    state, ys = scan(with_remat(inner, True, in_loop=True), state, xs, blocks)
+    state, ys = scan(checkpoint(inner, True, in_loop=True), state, xs, blocks)
     return state, [y.reshape(piece.length, *y.shape[2:]) for y in ys]

@@ -93,6 +93,7 @@ def add_lora(
 
     `only` limits it to the layers in fields of these names. `scale` multiplies the corrections: it
     is `alpha / rank` in the usual notation. The model's outputs do not change.
+    To train the adapters alone, pass `fn.freeze(model)`.
     A layer whose adapter is frozen gets another on top, and one whose adapter trains keeps that.
 
     >>> attention = fn.nn.MultiHeadAttention(2, 8, key=jax.random.key(0))

@@ -55,4 +55,4 @@ from ._program import Program, Trace, trace
 from ._remat import Remat, by_default, checkpoint
 from ._rounding import inner_rounding, tolerance
 from ._shortcuts import by_shortcut, slicing_late
-from ._surroundings import Surroundings, uses_name
+from ._surroundings import Surroundings, uses_name, values_read

@@ -15,7 +15,7 @@ import operator
 import pickle
 import random
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -54,6 +54,19 @@ class Surroundings:
         now = _reached(self._f)
         same = len(now) == len(self._objects) and all(map(operator.is_, now, self._objects))
         return not same or _contents(now) != self._contents
+
+
+def values_read(f: object) -> Hashable:
+    """The numbers, text, arrays and code that `f` can reach now, through globals too."""
+
+    def value(x: object) -> Hashable:
+        if isinstance(x, (jax.Array, np.ndarray)):
+            return id(x)
+        if isinstance(x, types.FunctionType):
+            return x.__code__
+        return repr(x) if isinstance(x, (int, float, complex, str, np.generic)) else None
+
+    return tuple(map(value, _reached(f)))
 
 
 def uses_name(f: object, name: str) -> bool:

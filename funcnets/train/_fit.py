@@ -63,7 +63,7 @@ def fit(trainer: Trained, batches: Origin, steps: int | None, options: FitOption
         run = Run(trainer, feed, Keeper(options, files, list(earlier.calls)), first, bar, signals)
         try:
             run.until(None if steps is None else first + steps)
-            run.save()
+            run.save(is_kept=True)
             signals.deliver()
         except BaseException as error:
             run.stop(error)

@@ -94,13 +94,13 @@ class Run(Generic[Trained]):
             if calls_back or saves or stops or validates:
                 self._finish()
             scores = self.keeper.validate(self.trainer) if validates else {}
-            if validates:
-                self._keep_best()
             if stops:
                 self.all_stop = True
                 signals.stop()
             if saves:
-                self.save()
+                self.save(is_kept=True)
+            if validates:
+                self._keep_best()
             if calls_back and self.trainer._arrays.lend(functools.partial(self._call_back, scores)):
                 break
         self._finish()
@@ -135,12 +135,12 @@ class Run(Generic[Trained]):
         trainer._history = self._history()
         return trainer
 
-    def save(self) -> None:
+    def save(self, is_kept: bool = False) -> None:
         if self._is_spoilt():
             raise _spoilt(self.steps)
         if self.keeper.files and self.saved != self.steps:
             self.trainer._history = self._history()
-            self.keeper.files.save(self.trainer)
+            self.keeper.files.save(self.trainer, is_kept)
             self.saved = self.steps
 
     def stop(self, error: BaseException) -> None:

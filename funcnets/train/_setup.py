@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike
 from ..checkpoint import Past
 from ..containers.bank import banks_in
 from ..optim import State
-from ..tracing import Arrays, Aval, is_transformed, trace, uses_name
+from ..tracing import Arrays, Aval, is_transformed, trace, uses_name, values_read
 from ..tree import Skeleton, fingerprint, is_array, outline, put, split, stack_arrays, within
 from ._buffers import Buffers
 from ._compile import Executable, Mode, TracedStep, compile_step
@@ -89,15 +89,16 @@ class Setup:
         self._types: dict[Hashable, int] = {}
 
     @functools.cached_property
-    def _meaning(self) -> Hashable:
+    def meaning(self) -> Hashable:
+        """With the globals that the loss reads, as they are when this is first asked for."""
         options = self.mesh, tuple(self.shardings or ()), self.donate, self.explain
         # Not the optimiser's `init`, which holds the first values of injected rates.
         method = self.method._replace(optimiser=self.method.optimiser.update)
-        return fingerprint((method, self.state)), options
+        return fingerprint((method, self.state)), values_read(method), options
 
     def __eq__(self, other: object) -> bool:
         # JAX may hand back either of two equal ones, so they must follow from the same checkpoints.
-        is_alike = lambda other: self.past == other.past and self._meaning == other._meaning
+        is_alike = lambda other: self.past == other.past and self.meaning == other.meaning
         return self is other or (isinstance(other, Setup) and is_alike(other))
 
     def __hash__(self) -> int:

@@ -233,6 +233,7 @@ class Trainer(Core, Generic[Model]):
         return tuned
 
     def tree_flatten(self) -> tuple[list[Array], Setup]:
+        _ = self._setup.meaning  # now, and not when JAX compares it with a later one
         return self._share(), self._setup
 
     @classmethod

@@ -216,3 +216,12 @@ def test_a_stateful_loader_resumes_to_the_bit_with_no_replay(loader, stop, tmp_p
     end = start.fit(loader(rest := Numbers()), **options)
     assert end.model == expected.model and rest.read == whole.read[2 * stop :]
     assert end.history["loss"].tolist() == expected.history["loss"].tolist()
+
+
+def test_a_shuffled_stream_resumes_with_every_example(tmp_path):
+    stream = datasets.Dataset.from_dict({"x": np.arange(80.0)}).to_iterable_dataset(4)
+    batches = lambda: stream.shuffle(seed=0, buffer_size=20).batch(4)
+    start = fn.Trainer(jnp.zeros(()), optax.sgd(0.1), lambda w, b: ((w - b["x"]) ** 2).mean())
+    options = {"checkpoint": tmp_path / "run", "progress": False}
+    start.fit(batches(), 10, **options)
+    assert start.fit(batches(), **options).model == start.fit(batches(), progress=False).model

@@ -157,6 +157,13 @@ def test_frozen_arrays_are_written_once(tmp_path, monkeypatch):
     assert (tmp_path / "run").stat().st_size < frozen.stat().st_size / 4
     blank = jax.tree.map(jnp.zeros_like, adapted())
     assert_close(fn.load(tmp_path / "run", blank), end.model, 1e-30)
+    frozen.write_bytes(frozen.read_bytes()[:-8] + bytes(8))
+    deleting = lambda trainer, _: frozen.unlink() if trainer.steps == 1 else None
+    for name, callback in ("mends", None), ("writes again", deleting):
+        tuning().fit(batches, 2, checkpoint=tmp_path / name, callback=callback, **options)
+        assert_close(
+            fn.load(tmp_path / name, blank)[0].base_module, end.model[0].base_module, 1e-30
+        )
     frozen.unlink()
     with pytest.raises(FileNotFoundError, match="Copy that file too"):
         fn.load(tmp_path / "run", blank)
@@ -171,3 +178,13 @@ def test_adapters_alone(path):
     fn.save(path, tuned)
     with pytest.raises(FileExistsError, match="would drop"):
         fn.save(path, tuned, frozen=False)
+
+
+def test_a_dot_in_a_name_and_new_bests_leave_the_last_few_alone(tmp_path):
+    options = {"validation": [8.0], "validation_every": 2, "keep_best": True, "keep_last": 2}
+    for name in "rate0.1", "rate0.01":
+        start().fit(
+            [8.0] * 9, checkpoint=tmp_path / name, checkpoint_every=3, progress=False, **options
+        )
+    ends = {x.name.removeprefix("rate0.1") for x in tmp_path.glob("rate0.1*")}
+    assert ends == {"", ".best", ".step-6", ".step-9"}

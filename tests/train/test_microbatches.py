@@ -18,7 +18,13 @@ X = normal(0, 6, 3)
 
 def masked_loss(model, ids, x, real):
     errors = (model["heads"](ids, model["blocks"](x)) ** 2).sum(-1)
-    metrics = {"each": errors, "count": real.sum(), "any": real.any(), "nested": {"python": 2}}
+    metrics = {
+        "each": errors,
+        "by feature": jax.lax.stop_gradient(x * real[:, None]).sum(0) / real.sum(),
+        "count": real.sum(),
+        "any": real.any(),
+        "nested": {"python": 2},
+    }
     return fn.Loss((errors * real).sum() / real.sum(), metrics, weight=real.sum())
 
 

@@ -80,3 +80,11 @@ def test_changing_numbers_under_jit_and_without_compiling():
         trainer.with_model(on_host).step(XS[0])
     with pytest.raises(TypeError, match="only the model's numbers"):
         jax.jit(lambda t: t.with_model(t.model[:1]))(trainer)
+
+
+def test_trainers_that_differ_in_a_global_run_their_own_code():
+    step, scope, ends = jax.jit(lambda trainer: trainer.step()[0].model), {}, []
+    loss = eval("lambda w: c * w", scope)
+    for scope["c"] in 1.0, 2.0:
+        ends.append(step(fn.Trainer(jnp.zeros(()), optax.sgd(1.0), loss)))
+    assert ends == [-1, -2]

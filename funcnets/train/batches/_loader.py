@@ -1,4 +1,4 @@
-"""The state of a data loader that has one, as text: Grain's, or that of torchdata and `datasets`.
+"""The state of a data loader that has one, as text: Grain's, or torchdata's.
 
 Nothing is pickled. A state that holds anything but plain values and arrays gives None, and the run
 is then resumed by skipping batches.
@@ -15,6 +15,12 @@ from ...tree import is_tensor
 
 
 def state_of(loader: Any, iterator: Any) -> str | None:
+    # The state of a shuffled Hugging Face stream leaves its buffer out, and so drops examples.
+    if any(
+        type(x).__module__.startswith("datasets.")
+        for x in (loader, getattr(loader, "dataset", None))
+    ):
+        return None
     if hasattr(iterator, "get_state") and hasattr(iterator, "set_state"):
         state = iterator.get_state()
     elif hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):

@@ -10,7 +10,6 @@ added to the sum before the next part starts, so nothing of a part outlives it.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -27,6 +26,7 @@ class Microbatches:
     def __init__(self, batch: PyTree, n: int, data_axes: tuple[str, ...]):
         has_examples = lambda x: eqx.is_array(x) and jnp.ndim(x) > 0
         arrays, self.skeleton = split(batch, has_examples)
+        self.whole = arrays
         self.n, self.size = n, _examples(batch, n, has_examples) // n
         self.parts = [jnp.reshape(x, (n, self.size, *x.shape[1:])) for x in arrays]
         mesh = jax.sharding.get_abstract_mesh()
@@ -35,9 +35,9 @@ class Microbatches:
         if data_axes:  # so that all devices work on each part
             self.parts = jax.lax.with_sharding_constraint(self.parts, jax.P(None, data_axes))
 
-    def joined(self, metric: Any, shares: Float[Array, " n"]) -> Any:
+    def joined(self, metric: Array, is_per_example: bool, shares: Float[Array, " n"]) -> Array:
         """One metric of the whole batch, from those of the parts."""
-        if metric.shape[1:2] == (self.size,):
+        if is_per_example:
             return jax.lax.collapse(metric, 0, 2)
         if not jnp.issubdtype(metric.dtype, jnp.inexact):
             return metric.any(0) if metric.dtype == bool else metric.sum(0, dtype=metric.dtype)

@@ -1,6 +1,7 @@
 """The user's loss, and its trace as a function of the parameters."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
@@ -107,6 +108,11 @@ class Objective:
             return outputs, (skeleton, None if out.model is None else list(changed))
 
         self.loss, held, (self._outcome, changed) = trace(forward, part, list(inputs.values()))
+        # An output has a row for each example if its length follows the batch's.
+        own = whole = self.loss.out_types
+        if micro and any(t.shape[:1] == (micro.size,) for t in own):
+            whole = trace(forward, [part[0], *micro.whole], [*inputs.values()]).program.out_types
+        self._is_per_example = [a.shape[:1] != b.shape[:1] for a, b in zip(own, whole, strict=True)]
         check_statistics(parts, changed, self.loss, list(inputs))
         self.statistics: list[KeyPath] = changed or []
         self._closed_over, self._others = held, others
@@ -147,15 +153,16 @@ class Objective:
         (sums, statistics), each = jax.lax.scan(
             add, start, [jnp.arange(micro.n, dtype=jnp.int32), *micro.parts]
         )
-        outs = self._outcome.fill([*each, *statistics])
-        total = jnp.where(outs.weight.sum() == 0, 1, outs.weight.sum())
-        join = lambda x: micro.joined(x, outs.weight / total) if eqx.is_array(x) else x
-        joined = jax.tree.map(join, outs._replace(weight=None, statistics=[]))
+        weights = self._outcome.fill([*each, *statistics]).weight
+        total = jnp.where(weights.sum() == 0, 1, weights.sum())
+        joined = map(
+            functools.partial(micro.joined, shares=weights / total), each, self._is_per_example
+        )
         pairs = zip(parameters.items(), sums, strict=True)
         gradients = {
             path: (x / total.astype(x.dtype)).astype(own.dtype) for (path, own), x in pairs
         }
-        return joined._replace(statistics=statistics), gradients
+        return self._outcome.fill([*joined, *statistics]), gradients
 
     def _differentiate(
         self, entries: Entries, rows: Mapping[KeyPath, Array]
