@@ -47,11 +47,19 @@ class Property(NamedTuple):
     dtypes: Sequence[str] = DTYPES
 
     def run(self, dtype: str, examples: int, shrink: bool = True) -> None:
-        test = hypothesis.given(self.cases())(lambda case: self.check(case, jnp.dtype(dtype)))
+        test = hypothesis.given(self.cases())(lambda case: self._check_all(case, jnp.dtype(dtype)))
         for case in self.corners if dtype == "float32" else self.corners[:1]:
             test = hypothesis.example(case)(test)
         with jax.enable_x64(True) if dtype == "float64" else contextlib.nullcontext():
             settings(examples, shrink)(test)()
+
+    def _check_all(self, case: Any, dtype: DTypeLike) -> None:
+        """Coarse products hide small faults, so such a device is checked at full precision too."""
+        self.check(case, dtype)
+        usual = tolerance(dtype)
+        with jax.default_matmul_precision("highest"):
+            if tolerance(dtype) < usual:
+                self.check(case, dtype)
 
 
 def _program(case: tuple[Program, bool], dtype: DTypeLike) -> None:

@@ -129,7 +129,7 @@ def test_a_partial_load_must_find_something(tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    safetensors.numpy.save_file({"w": np.ones(1)}, tmp_path / "file", {"funcnets": "3"})
+    safetensors.numpy.save_file({"w": np.ones(1)}, tmp_path / "file", {"funcnets": "4"})
     with pytest.raises(ValueError, match="Upgrade funcnets"):
         fn.load(tmp_path / "file", {"w": np.ones(1)})
 
@@ -211,7 +211,7 @@ def test_a_misfit_gives_advice_that_can_be_followed(tmp_path):
         [()] * 2, checkpoint=tmp_path / "run", progress=False
     )
     assert len(fit(optax.sgd(0.1)).history["loss"]) == 2
-    assert len(fit(optax.sgd(0.1)).history["loss"]) == 0
+    assert len(fit(optax.sgd(0.1)).history["loss"]) == 2
     with pytest.raises(ValueError, match="does not fit this trainer"):
         fit(optax.adam(0.1))
     with pytest.raises(ValueError, match="some name must match"):

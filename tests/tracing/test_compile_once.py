@@ -139,6 +139,7 @@ def test_compiled_code_does_not_hold_the_users_arrays():
     assert reference() is None
 
 
+@pytest.mark.slow
 def test_no_tracer_leaks():
     with jax.checking_leaks():
         for call in CALLS.values():

@@ -45,7 +45,7 @@ def main(address, path, signal_name, rank):
     assert not jax.tree.leaves(start.model)[0].is_fully_addressable
     start.fit(batch, 2, checkpoint=path, progress=False)
     end = start.fit(batch, 5, checkpoint=path, progress=False)
-    assert len(end.history["loss"]) == 3 and end.evaluate([batch(0)])["loss"] > 0
+    assert len(end.history["loss"]) == 5 and end.evaluate([batch(0)])["loss"] > 0
     end.with_model({**end.model, "heads": end.model["heads"].remove("l")}).step(*batch(5))
 
     def signalling(step):

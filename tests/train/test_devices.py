@@ -39,6 +39,7 @@ def mesh(kind):
     return jax.set_mesh(jax.make_mesh((4,), ("d",), (kind,), devices=jax.devices()[:4]))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(SIMULATED, reason="this is that process")
 def test_in_a_process_with_eight_devices():
     env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}

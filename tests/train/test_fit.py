@@ -162,9 +162,9 @@ def test_resuming_is_bit_identical(batches, tmp_path):
     whole = trainer().fit(batches, 40, **QUIET)
     with pytest.raises(SystemExit):
         trainer().fit(batches, 40, callback=crash, checkpoint=tmp_path / "run", checkpoint_every=7)
-    for path, steps_left in (tmp_path / "left", 26), (tmp_path / "run", 23), (tmp_path / "run", 0):
+    for path in tmp_path / "left", tmp_path / "run", tmp_path / "run":
         resumed = trainer().fit(batches, 40, checkpoint=path, **QUIET)
-        assert same_bits(resumed, whole) and len(resumed.history.get("loss", ())) == steps_left
+        assert same_bits((resumed, resumed.history), (whole, whole.history))
 
 
 def test_a_checkpoint_of_something_else_is_not_overwritten(tmp_path):
