@@ -21,7 +21,8 @@ slow: install
 	$(BIN)/python -m pytest -q -n auto -m slow
 
 internals: install
-	$(UNOPTIMISED) $(BIN)/python -m pytest -q -n auto -m slow -k "not coarsely" tests/testing tests/optim tests/train/test_devices.py
+	$(UNOPTIMISED) $(BIN)/python -m pytest -q -n auto -m slow -k "not (coarsely or llama_in_two or SIGINT)" \
+		tests/testing tests/optim tests/train/test_devices.py
 
 future:
 	JAX_REMAT3=1 JAX_CUSTOM_JVP3=1 $(MAKE) quick TESTS="tests/tracing tests/testing \
