@@ -106,7 +106,7 @@ class Filler:
         # On a mesh, each layer goes to its devices as it is read, so no host holds them all.
         spread = None if expected.kind else named_sharding(named.leaf)
         of_layer = spread and spread.update(spec=jax.P(*tuple(spread.spec)[len(lengths) :]))
-        send = lambda x: put_share(x, of_layer) if of_layer else x
+        send = lambda x: put_share(x, of_layer).block_until_ready() if of_layer else x
         rows: Any = None
         absent = []
         for i, name in enumerate(names):

@@ -321,7 +321,8 @@ def test_an_embedding_on_explicit_axes(table):
 @on_eight_devices
 @pytest.mark.parametrize("read", [fn.load, lambda path, like: fn.port(like, path)])
 def test_loading_into_shards_holds_one_layer_on_the_host(read, tmp_path, monkeypatch):
-    make = lambda: fn.Stack(lambda key: fn.nn.Linear(512, 512, key=key), 32, key=KEY)
+    # Split by columns, since a simulated device may adopt whole rows of the host's array.
+    make = lambda: fn.Stack(lambda key: fn.nn.Linear(256, 1024, key=key), 32, key=KEY)
     fn.save(tmp_path / "file", make())
     like = fn.shard(jax.eval_shape(make), sharded_llama.grid())
     tracemalloc.start()
