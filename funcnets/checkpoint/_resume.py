@@ -85,7 +85,7 @@ class RunFiles:
 
     def save(self, trainer: Saved, is_kept: bool) -> None:
         """`is_kept` if it counts among the last few."""
-        self._parts(trainer)  # the checkpoint cannot be opened without its frozen file
+        parts = self._parts(trainer)  # first, since opening the checkpoint needs its frozen file
         if is_taken(self.path):
             with opened(self.path) as checkpoint:
                 if checkpoint.stamp not in trainer._past.stamps.values():
@@ -94,12 +94,12 @@ class RunFiles:
                         "this run began. Give each its own path."
                     )
         if not (is_kept and self.keep_last):
-            return write(self.path, trainer, *self._parts(trainer))
+            return write(self.path, trainer, *parts)
         course, steps = trainer._past.course, trainer._steps()
         kept = tuple(dict.fromkeys([*course.kept, steps]))
         trainer._note(trainer._past._replace(course=course._replace(kept=kept[-self.keep_last :])))
         for path in self.path, self._beside(f"step-{steps}"):
-            write(path, trainer, *self._parts(trainer))
+            write(path, trainer, *parts)
         dropped = kept[: -self.keep_last] if jax.process_index() == 0 else ()
         for path in (self._beside(f"step-{n}") for n in dropped):
             remove_orbax(path) if path.is_dir() else path.unlink(missing_ok=True)

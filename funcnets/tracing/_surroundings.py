@@ -21,7 +21,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..tree import in_library, is_key
+from ..tree import Identity, in_library, is_key
 
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 _CACHES = functools.cached_property, type(functools.cache(int))
@@ -61,7 +61,7 @@ def values_read(f: object) -> Hashable:
 
     def value(x: object) -> Hashable:
         if isinstance(x, (jax.Array, np.ndarray)):
-            return id(x)
+            return Identity(x)
         if isinstance(x, types.FunctionType):
             return x.__code__
         return repr(x) if isinstance(x, (int, float, complex, str, np.generic)) else None

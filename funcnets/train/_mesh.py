@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 
 from ..checkpoint import Named, named_arrays
 from ..containers import survey
-from ..tree import KeyPath, is_array, is_traced, named_sharding, put, put_share
+from ..tree import KeyPath, axes_dividing, is_array, is_traced, named_sharding, put, put_share
 
 Tree = TypeVar("Tree")
 AxisNames = str | Sequence[str]
@@ -147,8 +147,7 @@ def place_batch(x: Any, mesh: Mesh, data_axes: tuple[str, ...]) -> Any:
     """Splits the first axis over as many of the data axes as divide it evenly."""
     if not eqx.is_array(x) or is_traced(x):
         return x
-    while data_axes and not (x.ndim and x.shape[0] % _ways(mesh, data_axes) == 0):
-        data_axes = data_axes[:-1]
+    data_axes = axes_dividing(x.shape[0], data_axes, mesh.shape) if x.ndim else ()
     return put_share(x, sharding_on(mesh, x, jax.P(data_axes) if data_axes else None))
 
 

@@ -1,8 +1,17 @@
 """Pytrees: paths, differences, markers, devices, and how stacked layers are stored."""
 
-from ._devices import copy_array, named_sharding, on_host, platform_of, put, put_share, within
+from ._devices import (
+    axes_dividing,
+    copy_array,
+    named_sharding,
+    on_host,
+    platform_of,
+    put,
+    put_share,
+    within,
+)
 from ._diff import ArrayType, first_difference, outline
-from ._fingerprint import fingerprint, in_library
+from ._fingerprint import Identity, fingerprint, in_library
 from ._frozen import (
     Frozen,
     frozen_layers,

@@ -1,7 +1,8 @@
 """Moves arrays between devices, processes and the host."""
 
 import contextlib
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -25,6 +26,13 @@ def platform_of(arrays: Iterable[object]) -> str:
     device = next(placed, None) or jax.config.values["jax_default_device"]
     client = getattr(device, "client", None) or jax.local_devices(backend=device)[0].client
     return "cuda" if "cuda" in client.platform_version else client.platform
+
+
+def axes_dividing(n: int, axes: tuple[str, ...], sizes: Mapping[str, int]) -> tuple[str, ...]:
+    """As many of a mesh's axes, from the first on, as split `n` examples evenly."""
+    while axes and n % math.prod(sizes[name] for name in axes):
+        axes = axes[:-1]
+    return axes
 
 
 def put(x: Any, sharding: Any) -> Array:

@@ -21,7 +21,7 @@ def in_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
 
 
-class _Identity:
+class Identity:
     """Compares by `is`, and keeps the object alive so that its id is not reused."""
 
     def __init__(self, value: object):
@@ -31,7 +31,7 @@ class _Identity:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.value is other.value
+        return isinstance(other, Identity) and self.value is other.value
 
 
 def fingerprint(value: Any, _parents: tuple[int, ...] = ()) -> Hashable:
@@ -63,9 +63,9 @@ def fingerprint(value: Any, _parents: tuple[int, ...] = ()) -> Hashable:
     try:
         hash(value)
     except TypeError:
-        return _Identity(value)
+        return Identity(value)
     if isinstance(value, Tracer):
-        return _Identity(value)
+        return Identity(value)
     if kind.__eq__ is object.__eq__ or in_library(kind.__module__):
         return kind, value
     # The user's own `==` may overlook what a layer or a step reads.
@@ -87,7 +87,7 @@ def _parts(value: object) -> Any:
         return [*value.items(), getattr(value, "default_factory", None)]
     if isinstance(value, types.FunctionType):
         cells = value.__closure__ or ()
-        scope = _Identity(value.__globals__)
+        scope = Identity(value.__globals__)
         return value.__code__, scope, value.__defaults__, value.__kwdefaults__, *map(_held, cells)
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
@@ -123,4 +123,4 @@ def _held(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:  # not bound yet
-        return _Identity(cell)
+        return Identity(cell)

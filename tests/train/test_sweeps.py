@@ -88,3 +88,13 @@ def test_trainers_that_differ_in_a_global_run_their_own_code():
     for scope["c"] in 1.0, 2.0:
         ends.append(step(fn.Trainer(jnp.zeros(()), optax.sgd(1.0), loss)))
     assert ends == [-1, -2]
+
+
+def test_a_global_array_that_is_replaced_is_not_taken_for_the_old_one():
+    scope, structures = {}, []
+    loss = eval("lambda w: (c * w).sum()", scope)
+    for value in range(8):
+        scope.pop("c", None)  # so that the next array may get its address
+        scope["c"] = np.full(2, value, np.float32)
+        structures.append(jax.tree.structure(fn.Trainer(jnp.zeros(2), optax.sgd(1.0), loss)))
+    assert [structures.count(x) for x in structures] == [1] * 8

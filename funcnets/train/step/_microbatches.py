@@ -8,7 +8,6 @@ The step's loss and gradient are the means of those, weighted by `Loss(weight=)`
 added to the sum before the next part starts, so nothing of a part outlives it.
 """
 
-import math
 from collections.abc import Callable
 
 import equinox as eqx
@@ -17,7 +16,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from ...tracing import Arrays
-from ...tree import choose, show_path, split
+from ...tree import axes_dividing, choose, show_path, split
 
 
 class Microbatches:
@@ -29,9 +28,7 @@ class Microbatches:
         self.whole = arrays
         self.n, self.size = n, _examples(batch, n, has_examples) // n
         self.parts = [jnp.reshape(x, (n, self.size, *x.shape[1:])) for x in arrays]
-        mesh = jax.sharding.get_abstract_mesh()
-        while data_axes and self.size % math.prod(mesh.shape[name] for name in data_axes):
-            data_axes = data_axes[:-1]
+        data_axes = axes_dividing(self.size, data_axes, jax.sharding.get_abstract_mesh().shape)
         if data_axes:  # so that all devices work on each part
             self.parts = jax.lax.with_sharding_constraint(self.parts, jax.P(None, data_axes))
 
