@@ -18,6 +18,7 @@ import numpy as np
 import funcnets as fn
 
 ROOT = pathlib.Path(__file__).parent.parent
+TORCH_PYTHON = ROOT / ".venv-loaders/bin/python"
 
 
 class Timing(NamedTuple):
@@ -124,7 +125,7 @@ def in_fresh_process(function: Callable, *args, torch=False):
         f"print(json.dumps(module.{function.__name__}(*{args!r})))"
     )
     env = {**os.environ, "JAX_ENABLE_COMPILATION_CACHE": "false"}
-    python = ROOT / ".venv-loaders/bin/python" if torch else sys.executable
+    python = TORCH_PYTHON if torch else sys.executable
     out = subprocess.check_output([python, "-c", code], env=env)
     return json.loads(out.splitlines()[-1])
 

@@ -22,16 +22,18 @@ from . import (
     seeds,
     static,
     sweeps,
-    untuned,
     while_loop,
 )
+from .models import blocks, language
 
 GROUPS = {
+    "llama": language.rows,
+    "recurrent": blocks.recurrent_rows,
     "cold": residual.cold_rows,
     "step": residual.step_rows,
     "fit": residual.fit_rows,
     "large": large.rows,
-    "untuned": untuned.rows,
+    "models": blocks.rows,
     "interfaces": interfaces.rows,
     "bank": bank.rows,
     "optimisers": optimisers.rows,

@@ -1,0 +1,1 @@
+"""Training steps of whole models, beside Flax Linen, Flax NNX and PyTorch."""
