@@ -25,5 +25,5 @@ nav:
   - Loops: [loops.md, stopping.md]
   - Models: [stacks.md, roll.md, banks.md, layers.md, state.md]
   - Training: [training.md, optimisers.md, checkpoints.md, devices.md, recipes.md, speed.md]
-  - Other libraries: [porting.md, flax.md, flax-idioms.md, flax-nnx.md]
+  - Other libraries: [pytorch.md, porting.md, flax.md, flax-idioms.md, flax-nnx.md]
   - Look up: [faq.md, api.md, problems.md, testing.md, benchmarks.md, architecture.md]
