@@ -8,6 +8,7 @@ import collections
 import dis
 import functools
 import gc
+import hashlib
 import io
 import itertools
 import logging
@@ -60,13 +61,24 @@ def values_read(f: object) -> Hashable:
     """The numbers, text, arrays and code that `f` can reach now, through globals too."""
 
     def value(x: object) -> Hashable:
-        if isinstance(x, (jax.Array, np.ndarray)):
+        if isinstance(x, np.ndarray):  # which can change in place
+            return Identity(x), x.shape, _digest(x)
+        if isinstance(x, jax.Array):
             return Identity(x)
         if isinstance(x, types.FunctionType):
             return x.__code__
         return repr(x) if isinstance(x, (int, float, complex, str, np.generic)) else None
 
     return tuple(map(value, _reached(f)))
+
+
+def _digest(x: np.ndarray) -> bytes:
+    """In pieces, since it may be a data set. A file that is mapped read-only is not read."""
+    digest = hashlib.sha256()
+    if x.size and not (isinstance(x, np.memmap) and x.mode == "r"):
+        for piece in np.nditer(x, ["buffered", "external_loop", "refs_ok"], order="C"):
+            digest.update(piece.tobytes())  # pyright: ignore[reportAttributeAccessIssue]
+    return digest.digest()
 
 
 def uses_name(f: object, name: str) -> bool:

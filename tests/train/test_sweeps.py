@@ -98,3 +98,14 @@ def test_a_global_array_that_is_replaced_is_not_taken_for_the_old_one():
         scope["c"] = np.full(2, value, np.float32)
         structures.append(jax.tree.structure(fn.Trainer(jnp.zeros(2), optax.sgd(1.0), loss)))
     assert [structures.count(x) for x in structures] == [1] * 8
+
+
+def test_a_global_array_that_changes_in_place_is_read_anew():
+    scope, ends = {"c": np.zeros((2, 3), np.float32).T}, []
+    step, loss = (
+        jax.jit(lambda trainer: trainer.step()[0].model),
+        eval("lambda w: c.sum() * w", scope),
+    )
+    for scope["c"][-1, -1] in 1.0, 2.0:
+        ends.append(step(fn.Trainer(jnp.zeros(()), optax.sgd(1.0), loss)))
+    assert ends == [-1, -2]
