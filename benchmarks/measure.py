@@ -1,7 +1,7 @@
 """Timing: contenders take turns, and each figure is a median with its spread."""
 
 import functools
-import importlib
+import importlib.util
 import json
 import os
 import pathlib
@@ -18,7 +18,9 @@ import numpy as np
 import funcnets as fn
 
 ROOT = pathlib.Path(__file__).parent.parent
-TORCH_PYTHON = ROOT / ".venv-loaders/bin/python"
+TORCH_PYTHON = (
+    sys.executable if importlib.util.find_spec("torch") else ROOT / ".venv-loaders/bin/python"
+)
 
 
 class Timing(NamedTuple):

@@ -163,7 +163,7 @@ def step_bytes(library, batch, length):
 
 
 def rows(repeats):
-    for shape in SHAPES:
+    for shape in SHAPES if jax.default_backend() == "cpu" else [*SHAPES, (32, 1024)]:
         work = "Llama, {} x {:,} tokens".format(*shape)
         steps = {name: step_of(name, *shape) for name in ("funcnets", "Linen", "NNX", "PyTorch")}
         yield Row(work, warm(trained_alike(steps, 1e-4) | {"limit": products(*shape)}, repeats), "")

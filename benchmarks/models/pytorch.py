@@ -52,6 +52,9 @@ def recurrent(settings, arrays):
 
 
 def main(name, settings, path):
+    if torch.cuda.is_available():
+        torch.set_default_device("cuda")
+        torch.set_float32_matmul_precision("high")  # TF32, which is JAX's default
     arrays = {name: torch.tensor(x) for name, x in np.load(path).items()}
     model, loss = {"llama": llama, "recurrent": recurrent}[name](json.loads(settings), arrays)
     trained = [x for x in model.parameters() if x.requires_grad]
