@@ -153,6 +153,12 @@ FAULTS = {
     "attention skips a tile in reach": Fault(
         "attention", "_tiles.py", "// self.keys.size + 1", "// self.keys.size"
     ),
+    "a shared matrix meets the wrong steps' operands": Fault(
+        "shared_weights",
+        "_shared_weights.py",
+        "for_all_steps(tangent, h)",
+        "for_all_steps(tangent, h[::-1])",
+    ),
     "routing mixes up its examples": Fault(
         "routing", "_routing.py", "+ rank - first_example[rows]", ""
     ),

@@ -10,7 +10,17 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, PyTree
 
-from ..tracing import Arrays, Program, Remat, by_default, checkpoint, detach, zeros
+from ..tracing import (
+    Arrays,
+    Program,
+    Remat,
+    by_default,
+    checkpoint,
+    detach,
+    sharing_weights,
+    without_offloading,
+    zeros,
+)
 from ..tree import is_symbolic
 from ._carry import convert
 from ._plan import Segment
@@ -71,12 +81,38 @@ def execute(
         args: Any = consts, carry, own
         if piece.detached:
             args = jax.tree.map(detach, args)
-        carry, ys = _run_piece(
-            programs, layout, False if piece.detached else remat, piece, start, *args, valid
-        )
+        if remat is False and piece.order is None and not piece.detached:
+            carry, ys = _run_sharing_weights(programs, layout, piece, start, *args)
+        else:
+            own_remat = False if piece.detached else remat
+            carry, ys = _run_piece(programs, layout, own_remat, piece, start, *args, valid)
         collected.append(ys)
     in_order = collected[::-1] if layout.reverse else collected
     return carry, [jnp.concatenate(ys) for ys in zip(*in_order, strict=True)]
+
+
+def _run_sharing_weights(
+    programs: Sequence[Program],
+    layout: Layout,
+    piece: Piece,
+    start: int,
+    consts: list[Arrays],
+    carry: Arrays,
+    xs: Arrays,
+) -> tuple[Arrays, Arrays]:
+    """For equal steps, whose gradient may store what it likes."""
+    (branch,) = piece.branches
+    given, n = programs[branch.program], len(piece.slots[branch.writes])
+    alone = piece._replace(branches=(branch._replace(program=0),))
+
+    def loop(step: Program, consts: Arrays, carry: Arrays, xs: Arrays) -> Arrays:
+        added = ((k - n, None) for k in range(len(given.out_types), len(step.out_types)))
+        own = layout._replace(outputs=(*layout.outputs, *added))
+        carry, ys = _run_piece([step], own, False, alone, start, [consts], carry, xs, None)
+        return [*carry, *ys]
+
+    outs = sharing_weights(loop, given, piece.length, consts[branch.program], carry, xs)
+    return outs[:n], outs[n:]
 
 
 def _run_piece(
@@ -90,6 +126,9 @@ def _run_piece(
     xs: Arrays,
     valid: Array | None,
 ) -> tuple[Arrays, Arrays]:
+    if valid is not None:  # on a GPU, XLA cannot compile a `cond` that gives an array on the host
+        remat = without_offloading(remat)
+
     def call(branch: Branch, carry: Arrays, x: Arrays, i: Array) -> tuple[Arrays, Arrays]:
         program, args = programs[branch.program], [*consts[branch.program], *carry, *x, i]
         n = len(piece.slots[branch.writes])

@@ -23,6 +23,15 @@ def _orthogonal(key: PRNGKeyArray, shape: Sequence[int], dtype: DType) -> Array:
     return wide.astype(dtype)
 
 
+def _kept(gates: PyTree) -> PyTree:
+    """The gradient then stores these sums, and not both their terms.
+
+    On a CPU it also keeps the slicing of the inputs out of the activations' kernel, which XLA
+    would not vectorise.
+    """
+    return jax.lax.optimization_barrier(gates)
+
+
 class Cell(eqx.Module):
     """A cell whose input projection `RNN` can apply to a whole sequence at once."""
 
@@ -109,9 +118,12 @@ class LSTMCell(Cell):
 
     def _split(self) -> tuple[Callable[[Array], Array], Callable[[Any, Array], tuple[Any, Array]]]:
         project, from_hidden = map(_side_by_side, self._linears())
-        return project, lambda c, x: self._combine(
-            c[0], *jnp.split(x + from_hidden(c[1]), 4, axis=-1)
-        )
+
+        def recur(carry: tuple[Hidden, Hidden], projected: Array) -> tuple[Any, Hidden]:
+            gates = _kept(projected + from_hidden(carry[1]))
+            return self._combine(carry[0], *jnp.split(gates, 4, axis=-1))
+
+        return project, recur
 
     def _linears(self) -> tuple[list[Linear], list[Linear]]:
         return [self.ii, self.if_, self.ig, self.io], [self.hi, self.hf, self.hg, self.ho]
@@ -181,8 +193,10 @@ class GRUCell(Cell):
 
     def _recur(self, h: Hidden, projected: Array) -> tuple[Hidden, Hidden]:
         from_x, from_h = (jnp.split(a, 3, axis=-1) for a in (projected, self.dense_h(h)))
-        reset, keep = (self.gate_fn(from_x[i] + from_h[i]) for i in range(2))
         if self.candidate_bias is not None:
             from_h[2] = add_bias(from_h[2], self.candidate_bias.astype(from_h[2].dtype))
-        h = keep * h + (1 - keep) * self.activation_fn(from_x[2] + reset * from_h[2])
+        sums = from_x[0] + from_h[0], from_x[1] + from_h[1]
+        reset, keep, new, old = _kept((*sums, from_x[2], from_h[2]))
+        reset, keep = self.gate_fn(reset), self.gate_fn(keep)
+        h = keep * h + (1 - keep) * self.activation_fn(new + reset * old)
         return h, h

@@ -1,5 +1,4 @@
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +11,10 @@ from ..containers.stack import call_layer, check_pair
 from ..engine import check_key, check_options, key_at
 from ..loops import scan
 from ..tracing import Remat, borrow
-from ..tree import Caller, callees_of, check_index, choose, is_symbolic, outline
+from ..tree import Caller, callees_of, check_index, choose, outline
 from ._cells import GRUCell, LSTMCell
 
 Inputs = PyTree[Float[ArrayLike, "*batch time features"]]
-# Below this, one product for all the steps' inputs beats one per step.
-_EFFICIENT_BATCH = 32
 
 
 class RNN(eqx.Module):
@@ -97,7 +94,7 @@ class RNN(eqx.Module):
             resets = by_time(resets) if real is None else by_time(resets) & real
             # Backwards, a sequence starts just before the place where the next one does.
             resets = jnp.roll(resets.at[:1].set(False), -1, 0) if reverse else resets
-        if is_ours and (is_symbolic(n := math.prod(batch)) or n < _EFFICIENT_BATCH):
+        if is_ours and not self.remat:  # which would have to store every step's projection
             project, cell = cell._split()
             xs = project(xs)
 

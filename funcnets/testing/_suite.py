@@ -21,6 +21,7 @@ from ._assertions import assert_close, tolerance
 from ._check import check_once, settings
 from ._layers import Normalised
 from ._programs import LOOPS, TRANSFORMS, Program
+from ._shared_weights import Sharing, shared_weights, sharings
 from ._tiles import Attending, Routing, attendings, attention, routing, routings
 from ._training import (
     OPTIMISERS,
@@ -156,6 +157,18 @@ PROPERTIES = {
     ),
     "layers": Property(_layer, _layers, [(Normalised, 3, {"remat": True})], _REAL),
     "indices": Property(_indices, lambda: st.integers(-5, 5), [3, -1, -4, 2]),
+    "shared_weights": Property(
+        shared_weights,
+        sharings,
+        [
+            Sharing("plain"),
+            Sharing("LSTM", reverse=True),
+            Sharing("GRU", "vmap"),
+            Sharing("on the left", "jvp"),
+            Sharing("tied", "second order", reverse=True),
+        ],
+        _REAL,
+    ),
     "attention": Property(
         attention,
         attendings,

@@ -82,7 +82,8 @@ def steps(case: Any, dtype: DTypeLike) -> None:
     def loss(loop: Any, model: PyTree, x: Any) -> Any:
         for _ in range(passes):
             x = loop(_apply, x, model[0])
-        return (_apply(x, model[1]) ** 2).sum()
+        # Were gradients far above its epsilon, Adam would turn their rounding into whole steps.
+        return (_apply(x, model[1]) ** 2).sum() / width
 
     model, ours = (Stack.of(layers), layers[0]), functools.partial(loss, fold)
     trainer = Trainer(model, OPTIMISERS[name](), ours, donate=donate)

@@ -52,7 +52,8 @@ from ._patterns import (
     scalars_in,
 )
 from ._program import Program, Trace, trace
-from ._remat import Remat, by_default, checkpoint
+from ._remat import Remat, by_default, checkpoint, without_offloading
 from ._rounding import inner_rounding, tolerance
+from ._shared_weights import sharing_weights
 from ._shortcuts import by_shortcut, slicing_late
 from ._surroundings import Surroundings, uses_name, values_read

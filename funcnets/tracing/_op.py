@@ -120,23 +120,47 @@ def jvp_of(f: Callable[..., Arrays]) -> JVP:
     """A rule that differentiates `f`, and keeps zero tangents symbolic: `0 * inf` would be NaN."""
 
     def rule(primals: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
-        moving = [t is not None for t in tangents]
-        reached: set[int] = set()
+        moving, seen = [t is not None for t in tangents], _Tangents()
 
-        def note(outs: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
-            reached.update(i for i, t in enumerate(tangents) if t is not None)
-            return outs, tangents
-
-        def probed(*values: Array) -> Arrays:
+        def watched(*values: Array) -> Arrays:
             outs = f(*replace(primals, moving, values))
-            if not any(isinstance(x, ad.JVPTracer) for x in outs):
-                return outs
-            return Op(lambda *xs: list(xs), list(map(jax.typeof, outs)), None, "probe", note)(*outs)
+            return seen.watch(outs) if any(isinstance(x, ad.JVPTracer) for x in outs) else outs
 
-        outs, out_tangents = jax.jvp(probed, select(primals, moving), select(tangents, moving))
-        return outs, [t if i in reached else None for i, t in enumerate(out_tangents)]
+        outs, out_tangents = jax.jvp(watched, select(primals, moving), select(tangents, moving))
+        return outs, seen.sparse(out_tangents)
 
     return rule
+
+
+def linearize(
+    f: Callable[..., tuple[Arrays, Arrays]], *primals: Array
+) -> tuple[Arrays, Callable[..., Sparse], Arrays]:
+    """`jax.linearize` with `has_aux`, whose linear function gives None for a zero tangent."""
+    seen = _Tangents()
+
+    def watched(*values: Array) -> tuple[Arrays, Arrays]:
+        outs, aux = f(*values)
+        return seen.watch(outs), aux
+
+    outs, linear, aux = jax.linearize(watched, *primals, has_aux=True)
+    return outs, lambda *tangents: seen.sparse(linear(*tangents)), aux
+
+
+class _Tangents:
+    """Notes which arrays have a tangent, before JAX fills in zeros for the others."""
+
+    def __init__(self) -> None:
+        self.reached: set[int] = set()
+
+    def watch(self, arrays: Arrays) -> Arrays:
+        def note(outs: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
+            self.reached.update(i for i, t in enumerate(tangents) if t is not None)
+            return outs, tangents
+
+        return Op(lambda *xs: list(xs), list(map(jax.typeof, arrays)), None, "watch", note)(*arrays)
+
+    def sparse(self, tangents: Arrays) -> Sparse:
+        return [t if i in self.reached else None for i, t in enumerate(tangents)]
 
 
 def suits_op(arrays: Sequence[Array]) -> bool:

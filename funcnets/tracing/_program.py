@@ -68,6 +68,10 @@ class Program:
         outvars = [self.jaxpr.outvars[k] for k in outputs]
         return Program(self.jaxpr.replace(invars=invars, outvars=outvars))
 
+    def giving(self, variables: Sequence[Var | Literal]) -> "Program":
+        """With any of its variables as the outputs."""
+        return Program(self.jaxpr.replace(outvars=list(variables)))
+
     def cut(self, n: int) -> tuple["Program", "Program"]:
         """Its first `n` equations, and the rest, which takes their results as further inputs."""
         jaxpr = self.jaxpr

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import Offloadable
 from jax.extend.core import JaxprEqn, Literal
 from jaxtyping import PyTree
 
@@ -54,6 +55,18 @@ def _is_curved(eqn: JaxprEqn) -> bool:
 
 def _is_costly(primitive: Any, *_: object, **__: object) -> bool:
     return primitive.name not in _CHEAP
+
+
+def without_offloading(remat: Remat) -> Remat:
+    """What a policy would move to the host is computed again instead."""
+    if not callable(remat):
+        return remat
+
+    def saves(primitive: object, *types: object, **parameters: PyTree) -> Any:
+        verdict = remat(primitive, *types, **parameters)
+        return False if isinstance(verdict, Offloadable) else verdict
+
+    return saves
 
 
 def _real_only(policy: Callable[..., object]) -> Callable[..., Any]:

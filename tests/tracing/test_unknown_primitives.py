@@ -42,6 +42,15 @@ def test_remat_and_patches():
     assert_close(both(fn.scan), both(plain))
 
 
+def test_shared_weights():
+    def run(fold, w):
+        step = lambda h, x: jnp.tanh(strange(h, 0.5) @ strange(w, 2.0) + x)
+        return fold(step, normal(1, 2, 128), normal(2, 4, 2, 128)).sum()
+
+    both = lambda fold: jax.value_and_grad(lambda w: run(fold, w))(normal(0, 128, 128) / 11)
+    assert_close(both(fn.fold), both(unrolled.fold), length=50)
+
+
 def test_building():
     make = lambda key: strange(jax.random.normal(key, (2,)), 3.0)
     assert_close(fn.Stack(make, 4, key=KEY), list(map(make, jax.random.split(KEY, 4))))

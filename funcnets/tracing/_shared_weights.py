@@ -1,0 +1,175 @@
+"""The gradient of a matrix that every step of a loop multiplies by, as one product after the loop.
+
+Left alone, JAX computes `h[t].T @ cotangent[t]` in each step and adds it to a running sum. With a
+small batch, that is three passes over the matrix for very little arithmetic.
+
+So the derivative is taken another way. The loop holds the matrix still, and collects each step's
+other operand, `h[t]`. Each product gets a *probe*: an input that adds nothing to its value, and
+whose tangent is `h[t] @ tangent_of_matrix`, for all steps at once. JAX transposes that into
+`h.T @ cotangent`. It holds that:
+
+- The value is the plain loop's, and so is any derivative for which JAX drops the rule.
+- Nothing is detached, so the rule can be differentiated again.
+- A product that is not found here keeps its usual gradient.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array
+
+from ..tree import is_symbolic
+from ._arrays import Arrays, Sparse, replace, sections, select, size_in_bytes
+from ._interpret import Aval, Equation, bind, interpret
+from ._op import Op, jvp_of, linearize, suits_op
+from ._program import Program, trace
+
+FEWEST_STEPS = 4
+SMALLEST_MATRIX = 128 * 128  # a smaller sum stays in the cache
+MOST_BYTES = 2**28  # of operands and probes, for all steps
+
+# `loop(step, consts, carry, xs)` gives the last carry, and then what it collects, which includes
+# every output that was added to the step. A step takes `(*consts, *carry, *x, position)`.
+Loop = Callable[[Program, Arrays, Arrays, Arrays], Arrays]
+
+
+class _Product(NamedTuple):
+    """Of a matrix that is the same in every step, and an operand that is not."""
+
+    eqn: Equation
+    side: int  # which operand the matrix is
+
+    def types(self) -> tuple[Aval, Aval, Aval]:
+        """Of the matrix, the other operand and the result."""
+        variables = self.eqn.invars[self.side], self.eqn.invars[1 - self.side], *self.eqn.outvars
+        return cast(Any, tuple(v.aval for v in variables))
+
+    def __call__(self, matrix: Array, operand: Array) -> Array:
+        return bind(self.eqn, *((operand, matrix) if self.side else (matrix, operand)))[0]
+
+    def for_all_steps(self, matrix: Array, operands: Array) -> Array:
+        (summed, _), (batch, _) = self.eqn.params["dimension_numbers"]
+        if self.side == 1 and 0 not in summed and not batch:
+            # As more rows. With an axis for the steps, XLA would transpose all the cotangents.
+            rows = self(matrix, jax.lax.collapse(operands, 0, 2))
+            return rows.reshape(*operands.shape[:2], *rows.shape[1:])
+        return jax.vmap(self, (None, 0))(matrix, operands)
+
+    def gains(self) -> bool:
+        """Whether a step then moves far fewer numbers than to sum the matrix's gradient."""
+        matrix, operand, result = sizes = [math.prod(t.shape) for t in self.types()]
+        is_real = all(jnp.issubdtype(t.dtype, jnp.floating) for t in self.types())
+        if not is_real or any(map(is_symbolic, sizes)):
+            return False
+        return matrix >= max(SMALLEST_MATRIX, 4 * (operand + result))
+
+
+def sharing_weights(
+    loop: Loop, step: Program, length: int, consts: Arrays, carry: Arrays, xs: Arrays
+) -> Arrays:
+    """`loop(step, consts, carry, xs)`."""
+    products = _products(step, len(consts), length)
+    if not (products and suits_op([*consts, *carry, *xs])):
+        return loop(step, consts, carry, xs)
+    sizes = len(consts), len(carry)
+
+    @jax.custom_jvp
+    def run(*arrays: Array) -> Arrays:
+        return loop(step, *sections(arrays, *sizes))
+
+    def rule(primals: Any, tangents: Any) -> tuple[Arrays, list[Any]]:
+        tangents = [None if _is_zero(t) else t for t in tangents]
+        outs, tangents = _jvp(loop, step, products, length, sizes, primals, tangents)
+        zero = lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval())
+        return outs, [zero(x) if t is None else t for x, t in zip(outs, tangents, strict=True)]
+
+    run.defjvp(rule, symbolic_zeros=True)
+    return run(*consts, *carry, *xs)
+
+
+def _is_zero(tangent: Any) -> bool:
+    return isinstance(tangent, SymbolicZero) or tangent.dtype == jax.dtypes.float0
+
+
+def _products(step: Program, n_consts: int, length: int) -> list[_Product]:
+    if is_symbolic(length) or length < FEWEST_STEPS or step.jaxpr.effects:
+        return []
+    varies = [i >= n_consts for i in range(len(step.in_types))]
+    dots = [eqn for eqn in step.jaxpr.eqns if eqn.primitive.name == "dot_general"]
+    operands = step.giving([v for eqn in dots for v in eqn.invars]).reached(varies)
+    sides = zip(dots, operands[::2], operands[1::2], strict=True)
+    shared = (_Product(eqn, int(left)) for eqn, left, right in sides if left != right)
+    products = [product for product in shared if product.gains()]
+    stored = length * size_in_bytes(t for product in products for t in product.types()[1:])
+    return products if stored <= MOST_BYTES else []
+
+
+def _jvp(
+    loop: Loop,
+    step: Program,
+    products: list[_Product],
+    length: int,
+    sizes: tuple[int, int],
+    primals: Arrays,
+    tangents: Sparse,
+) -> tuple[Arrays, Sparse]:
+    # A step may cast, reshape or join its constants before it multiplies by them.
+    of_matrices = step.giving([p.eqn.invars[p.side] for p in products])
+    of_matrices, taken = of_matrices.only([True] * len(products), effects=False)
+    taken = taken[: sizes[0]]
+    given = (select(x[: sizes[0]], taken) for x in (primals, tangents))
+    matrices, of_each = jvp_of(of_matrices)(*given)
+    trained = [t is not None for t in of_each]
+    products, matrices, of_each = (select(x, trained) for x in (products, matrices, of_each))
+
+    probed, moving = _probed(step, products), [t is not None for t in tangents]
+    results = (product.types()[2] for product in products)
+    probes = [jnp.zeros((length, *kind.shape), kind.dtype) for kind in results]
+
+    def probed_loop(*arrays: Array) -> tuple[Arrays, Arrays]:
+        probes, values = sections(arrays, len(products))
+        consts, carry, xs = sections(replace(primals, moving, values), *sizes)
+        outs = loop(probed, [*matrices, *consts], carry, [*xs, *probes])
+        outs, operands = sections(outs, len(outs) - len(products))
+        return outs, operands
+
+    outs, linear, operands = linearize(probed_loop, *probes, *select(primals, moving))
+    parts = zip(products, of_each, operands, strict=True)
+    of_probes = [product.for_all_steps(tangent, h) for product, tangent, h in parts]
+    return outs, linear(*of_probes, *select(tangents, moving))
+
+
+def _probed(step: Program, products: list[_Product]) -> Program:
+    """It takes the matrices first and the probes before the position, and adds the operands."""
+    n, place = len(products), {id(product.eqn): k for k, product in enumerate(products)}
+
+    def probed(*arrays: Array) -> tuple[Arrays, None]:
+        matrices, args, probes, position = sections(arrays, n, len(step.in_types) - 1, n)
+        operands: Arrays = []
+
+        def run(eqn: Equation, *inputs: Array) -> Arrays:
+            if (k := place.get(id(eqn))) is None:
+                return bind(eqn, *inputs)
+            operands.append(inputs[1 - products[k].side])
+            return _with_tangent_of(products[k](matrices[k], operands[-1]), probes[k])
+
+        outs = interpret(step.jaxpr, [*args, *position], run)
+        return [*outs, *operands], None
+
+    *types, position = step.in_types
+    matrices, probes = ([product.types()[i] for product in products] for i in (0, 2))
+    return trace(probed, *matrices, *types, *probes, position).program
+
+
+def _with_tangent_of(y: Array, probe: Array) -> Arrays:
+    """`y`, whose tangent gains the probe's. No step has to read the probe's zeros."""
+
+    def rule(primals: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
+        first, *rest = (t for t in tangents if t is not None)
+        return primals[:1], [sum(rest, first)]
+
+    return Op(lambda y, _: [y], [jax.typeof(y)], None, "with_tangent_of", jvp=rule)(y, probe)

@@ -1,0 +1,80 @@
+"""A shared matrix's gradient is one product after the loop."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import checkify
+
+import funcnets as fn
+from funcnets.testing import assert_close, unrolled
+from funcnets.testing._suite import PROPERTIES
+from funcnets.tracing import trace
+
+W = jax.random.normal(jax.random.key(0), (128, 128)) / 11
+XS = jax.random.normal(jax.random.key(1), (6, 2, 128))
+
+
+def loss(w, xs=XS, loop=fn.fold, **options):
+    return loop(lambda h, x: jnp.tanh(h @ w + x), xs[0], xs, **options).sum()
+
+
+def sums_in_a_loop(f, w=W):
+    """Whether a loop of the gradient multiplies its way to an array of the matrix's shape."""
+    program = trace(lambda w: ([jax.grad(f)(w)], None), w).program
+    loops = [eqn for eqn in program.equations() if eqn.primitive.name == "scan"]
+    return any("f32[128,128] = dot_general" in str(eqn.params["jaxpr"]) for eqn in loops)
+
+
+@pytest.mark.parametrize("case", PROPERTIES["shared_weights"].corners, ids=lambda case: case.body)
+def test_derivatives_equal_those_of_the_python_loop(case):
+    PROPERTIES["shared_weights"].check(case, jnp.float32)
+
+
+def test_only_a_small_batch_without_remat_leaves_the_product_for_afterwards():
+    assert not sums_in_a_loop(loss)
+    assert sums_in_a_loop(lambda w: loss(w, remat=True))
+    assert sums_in_a_loop(lambda w: loss(w, jnp.ones((6, 64, 128))))
+
+
+def test_a_very_long_loop_stores_no_more_for_it():
+    long = lambda w: fn.repeat(lambda h: jnp.tanh(h @ w), XS[0], 10**6).sum()
+    assert sums_in_a_loop(long)
+
+
+@pytest.mark.parametrize("unused", [jax.lax.stop_gradient, jnp.zeros_like])
+def test_an_infinite_operand_of_a_product_without_a_gradient_spoils_nothing(unused):
+    def f(loop, w):
+        def step(h, x):
+            aside = (x * jnp.inf) @ w
+            return jnp.tanh(h @ w + x) + jnp.nan_to_num(unused(aside), posinf=0, neginf=0), aside
+
+        return loop(step, XS[0], XS)[0].sum()
+
+    actual, expected = (jax.grad(f, 1)(loop, W) for loop in (fn.scan, unrolled.scan))
+    assert np.isfinite(actual).all()
+    assert_close(actual, expected, length=50)
+
+
+def test_an_output_that_the_matrix_does_not_reach_has_no_tangent():
+    def f(w):
+        step = lambda c, x: (jnp.tanh(c[0] @ w + x), c[1] * 0.0)
+        h, zero = fn.fold(step, (XS[0], jnp.float32(1)), XS)
+        return h.sum() + jnp.sqrt(zero)  # whose slope is infinite
+
+    expected = jax.jvp(lambda w: loss(w, loop=unrolled.fold), [W], [W])
+    assert_close(jax.jvp(f, [W], [W]), expected, length=50)
+
+
+def test_checkify_sees_into_the_loop():
+    checked = checkify.checkify(lambda w: loss(w, XS.at[3].set(jnp.nan)), checkify.nan_checks)
+    assert "nan" in checked(W)[0].get()
+
+
+def test_second_derivatives_through_an_outer_loop():
+    def size(loop, w):
+        outer = lambda w: loop(lambda y, _: loss(w, XS + y / 100, loop), 0.0, jnp.arange(2))
+        return (jax.grad(outer)(w) ** 2).sum()
+
+    actual, expected = (jax.grad(size, 1)(loop, W) for loop in (fn.fold, unrolled.fold))
+    assert_close(actual, expected, length=100)
