@@ -19,8 +19,8 @@ def main():
     print(in_fresh_process(machine), end="\n\n")  # this process leaves the device to the others
     if "Haliax" not in residual.LIBRARIES:
         print("Haliax is not installed, and is left out.\n")
-    print("| work | funcnets | peers | limit | best peer / funcnets | target |")
-    print("|---|---|---|---|---|---|")
+    print("| work | funcnets | peers | limit | speed-up |")
+    print("|---|---|---|---|---|")
     for group in filter(GROUPS.get, args.groups or GROUPS):
         # What ran earlier in a process shifts timings, through the state of its heap.
         print(*in_fresh_process(table.lines, group, args.repeats), sep="\n", flush=True)

@@ -32,7 +32,7 @@ def stack_row(stack, x, repeats):
         "unrolled": lambda _, layers: gradient(unrolled, layers),
     }
     timings = side_by_side(functions, (stack, list(stack)), repeats, first_only=True)
-    return Row("gradient of 8 Llama blocks", timings, "0.91x (1.1 times)")
+    return Row("gradient of 8 Llama blocks", timings)
 
 
 def cudnn_row(repeats):
@@ -43,7 +43,7 @@ def cudnn_row(repeats):
     layers = {"funcnets": make(), "cuDNN": make(attention_fn=kernel)}
     functions = {name: jax.grad(loss(layer)) for name, layer in layers.items()}
     timings = side_by_side(functions, [normal(0, 4, 4096, 1024)], repeats, tolerance=0.05)
-    return Row("causal attention's gradient, bfloat16, 4,096 positions", timings, "1x")
+    return Row("causal attention's gradient, bfloat16, 4,096 positions", timings)
 
 
 def loader_row(stack, x, repeats):
@@ -55,7 +55,7 @@ def loader_row(stack, x, repeats):
 
     _, alone = a_step(0), a_step(0)
     timings = interleave({"funcnets": lambda: a_step(alone), "no wait": lambda: a_step(0)}, repeats)
-    return Row("a step of `fit` with a slow loader", timings, "0.83x (1.2 times)")
+    return Row("a step of `fit` with a slow loader", timings)
 
 
 def rows(repeats):

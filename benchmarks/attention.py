@@ -25,12 +25,12 @@ def scratch(f, *args):
 
 def rows(repeats):
     functions = gradients()
-    for length, target in (128, "1x"), (512, "1x"), (2048, "3x"), (4096, "3x"):
+    for length in 128, 512, 2048, 4096:
         x, work = normal(0, 2, length, 256), f"causal attention's gradient, {length:,} positions"
-        yield Row(work, side_by_side(functions, [x], repeats, first_only=True), target)
-    yield Row(f"memory of {work}", {k: scratch(f, x) for k, f in functions.items()}, "", "B")
+        yield Row(work, side_by_side(functions, [x], repeats, first_only=True))
+    yield Row(f"memory of {work}", {k: scratch(f, x) for k, f in functions.items()}, "B")
     stack = fn.Stack(lambda key: fn.nn.MultiHeadAttention(1, 32, key=key), 2, key=jax.random.key(0))
     gradient = jax.grad(lambda stack, x: stack(x, is_causal=True).std())
     sizes = {"funcnets": 16_384, "funcnets at 4,096": 4096}
     memory = {name: scratch(gradient, stack, normal(0, n, 32)) for name, n in sizes.items()}
-    yield Row("memory of two narrow layers' gradient, 16,384 positions", memory, "200 MB", "B")
+    yield Row("memory of two narrow layers' gradient, 16,384 positions", memory, "B")

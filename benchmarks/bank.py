@@ -102,18 +102,18 @@ def rows(repeats):
         )
     timings = warm(contenders, 3 * repeats)
     against_dense = lambda name: {"funcnets": timings[name], "dense Adam": timings["dense Adam"]}
-    yield Row("training step, bank of 500, `donate=True`", against_dense("donating"), "1x")
-    yield Row("training step, bank of 500", against_dense("pure"), "1x")
-    yield Row("the same with `sparse=True, donate=True`", against_dense("sparse"), "20x")
+    yield Row("training step, bank of 500, `donate=True`", against_dense("donating"))
+    yield Row("training step, bank of 500", against_dense("pure"))
+    yield Row("the same with `sparse=True, donate=True`", against_dense("sparse"))
     peer = lambda: seconds(lambda: [contenders["dense Adam"]() for _ in range(300)]) / 300
     fits = interleave({"funcnets": fitter(500, False, 300), "dense Adam": peer}, repeats)
-    yield Row("a step of `fit`, bank of 500", fits, "1x")
-    sizes, target = {"funcnets": 5000, "funcnets with 2": 2}, "0.67x (1.5 times)"
+    yield Row("a step of `fit`, bank of 500", fits)
+    sizes = {"funcnets": 5000, "funcnets with 2": 2}
     steps = warm({name: ours(size, sparse=True) for name, size in sizes.items()}, 3 * repeats)
-    yield Row("sparse step, bank of 5,000", steps, target)
+    yield Row("sparse step, bank of 5,000", steps)
     fits = interleave({name: fitter(size, True, STEPS) for name, size in sizes.items()}, repeats)
-    yield Row("a sparse step of `fit`, bank of 5,000", fits, target)
+    yield Row("a sparse step of `fit`, bank of 5,000", fits)
     cold = lambda size: lambda: in_fresh_process(first_step_seconds, size)
     sizes = {"funcnets": 1000, "funcnets with 10": 10}
     timings = interleave({name: cold(size) for name, size in sizes.items()}, repeats)
-    yield Row("first step, bank of 1,000, AdamW with a mask", timings, "1x (flat)")
+    yield Row("first step, bank of 1,000, AdamW with a mask", timings)

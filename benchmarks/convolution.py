@@ -87,6 +87,4 @@ def rows(repeats):
         gradients, kernels = contenders(name, window, options)
         x = normal(0, 8, *((16, 16) if len(window) == 2 else (256,)), CHANNELS)
         timings = side_by_side(gradients, (kernels, x), repeats)
-        yield Row(
-            f"convolution stack gradient, {kind}", timings, "20x; 1.2 times raw JAX, unrolled"
-        )
+        yield Row(f"convolution stack gradient, {kind}", timings)

@@ -104,8 +104,8 @@ def contenders(batch):
 
 
 def rows(repeats):
-    for batch, length, target in (1, 256, "4x"), (4, 256, "4x"), (1, 1024, "2x"):
+    for batch, length in (1, 256), (4, 256), (1, 1024):
         functions, weights = contenders(batch)
         timings = side_by_side(functions, (weights, normal(0, length, batch, 1, WIDTH)), repeats)
         per_token = {name: t._replace(median=t.median / length) for name, t in timings.items()}
-        yield Row(f"decode one token of {length:,}, batch {batch}", per_token, target)
+        yield Row(f"decode one token of {length:,}, batch {batch}", per_token)

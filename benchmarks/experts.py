@@ -40,6 +40,6 @@ def rows(repeats):
         make = lambda i: Expert(*(normal(3 * i + j, *s) / 16 for j, s in enumerate(shapes)))
         bank = fn.Bank.of({f"{i:02}": make(i) for i in range(n)})
         args = bank, np.random.default_rng(0).integers(n, size=TOKENS), normal(0, TOKENS, WIDTH)
-        yield Row(f"gradient through {n} experts", side_by_side(functions, args, repeats), "4x")
+        yield Row(f"gradient through {n} experts", side_by_side(functions, args, repeats))
         memory = {name: scratch(f, *args) for name, f in functions.items()}
-        yield Row(f"memory of that, {n} experts", memory, "", "B")
+        yield Row(f"memory of that, {n} experts", memory, "B")

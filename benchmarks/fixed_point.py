@@ -54,5 +54,4 @@ def rows(repeats):
         yield Row(
             f"fixed point and gradient, {batch} x {width}",
             side_by_side(gradients, (w, x), 3 * repeats, 10 * TOLERANCE),
-            "2x",
         )

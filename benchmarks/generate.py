@@ -41,4 +41,4 @@ def rows(repeats):
         runs = [{name: run(name) for name in ("funcnets", "PyTorch")} for _ in range(repeats)]
         assert runs[0]["funcnets"][1] == runs[0]["PyTorch"][1]
         timings = {name: Timing.of([run[name][0] for run in runs]) for name in runs[0]}
-        yield Row(f"SmolLM2-135M, one token, batch {batch}", timings, "1.5x")
+        yield Row(f"SmolLM2-135M, one token, batch {batch}", timings)

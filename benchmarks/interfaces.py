@@ -143,8 +143,8 @@ def rows(repeats):
             for work in calls(weights, x), containers(weights), files(weights, folder):
                 for name, contenders in work:
                     checked(contenders, 1e-3, first_only=True)
-                    yield Row(f"{name}, {size}", warm(contenders, repeats), "1x")
+                    yield Row(f"{name}, {size}", warm(contenders, repeats))
     with tempfile.TemporaryDirectory() as cache:
         imports = {name: lambda n=name: import_seconds(IMPORTS[n], cache) for name in LIBRARIES}
         interleave(imports, 1)
-        yield Row("`import funcnets`", interleave(imports, repeats), "1x")
+        yield Row("`import funcnets`", interleave(imports, repeats))

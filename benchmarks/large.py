@@ -60,16 +60,16 @@ def rows(repeats):
         for option in "funcnets", DONATING:
             work = f"training step, {model}" + f", {option}" * (option == DONATING)
             own = {name: timings[name] for name in (*PEERS, "limit")}
-            yield Row(work, {**own, "funcnets": timings[option]}, "2x")
+            yield Row(work, {**own, "funcnets": timings[option]})
         own = {name: timings[name] for name in ("funcnets", TUNED, "limit")}
-        yield Row(f"training step, {model}, tuned peer", own, "1x")
+        yield Row(f"training step, {model}, tuned peer", own)
 
         trainer, batches = ours.start(jax.random.key(0), depth, width), [data] * FIT_STEPS
         runs = {name: lambda step=steps[name]: [step() for _ in range(FIT_STEPS)] for name in PEERS}
         runs["funcnets"] = lambda t=trainer, b=batches: t.fit(b, progress=False).model
         runs["funcnets"]()
         each = {name: lambda run=run: seconds(run) / FIT_STEPS for name, run in runs.items()}
-        yield Row(f"a step of `fit`, {model}", interleave(each, repeats), "2x")
+        yield Row(f"a step of `fit`, {model}", interleave(each, repeats))
 
         names = "funcnets", DONATING, "fit", *PEERS
         memory = {name: in_fresh_process(step_bytes, name, depth, width, size) for name in names}
@@ -78,4 +78,4 @@ def rows(repeats):
             peaks = {name: Timing(memory[name]["peak"], 0) for name in PEERS}
             peaks |= {"funcnets": Timing(memory[option]["peak"], 0), "limit": state}
             work = f"peak memory, {model}" + f", {option}" * (option != "funcnets")
-            yield Row(work, peaks, "2x", "B")
+            yield Row(work, peaks, "B")

@@ -87,4 +87,4 @@ def rows(repeats):
             functions, layer = contenders(make, call)
             dy = normal(1, *jax.eval_shape(call, layer, x).shape)
             timings = side_by_side(functions, (by_name(layer), x, dy), repeats)
-            yield Row(f"{name}, {size}", timings, "1x")
+            yield Row(f"{name}, {size}", timings)

@@ -38,7 +38,6 @@ class Row(NamedTuple):
 
     work: str
     timings: dict[str, Timing]
-    target: str
     unit: str = "s"  # or "B", for memory
 
 
@@ -132,7 +131,7 @@ def in_fresh_process(function: Callable, *args, torch=False):
     return json.loads(out.splitlines()[-1])
 
 
-def compile_row(work: str, function: Callable, names, repeats: int, target: str, *args) -> Row:
+def compile_row(work: str, function: Callable, names, repeats: int, *args) -> Row:
     """`function(name, *args)` gives its seconds to compile, and a result that all must share."""
     sample = lambda name: in_fresh_process(function, name, *args)
     runs = [{name: sample(name) for name in names} for _ in range(repeats)]
@@ -141,7 +140,7 @@ def compile_row(work: str, function: Callable, names, repeats: int, target: str,
         np.testing.assert_allclose(
             result, expected, rtol=0, atol=allowed(1e-3) * np.abs(expected).max()
         )
-    return Row(work, {name: Timing.of([run[name][0] for run in runs]) for name in names}, target)
+    return Row(work, {name: Timing.of([run[name][0] for run in runs]) for name in names})
 
 
 def beside_a_tenth(function: Callable, name: str, n: int, repeats: int):

@@ -35,4 +35,4 @@ def rows(repeats):
     for name in OPTIMISERS:
         cold = lambda depth, name=name: lambda: in_fresh_process(first_step_seconds, name, depth)
         timings = interleave({label: cold(depth) for label, depth in depths.items()}, repeats)
-        yield Row(f"first step, 1,024 layers, {name}", timings, "1x (flat)")
+        yield Row(f"first step, 1,024 layers, {name}", timings)

@@ -48,5 +48,5 @@ def rows(repeats):
                 )
             assert set(found) == {last}
             times[name], peaks[name] = Timing.of(took), Timing.of(peak)
-        yield Row(f"port 1 GB, {form}", times, "0.25x (linear)")
-        yield Row(f"memory to port 1 GB, {form}", peaks, "2,500 MB", "B")
+        yield Row(f"port 1 GB, {form}", times)
+        yield Row(f"memory to port 1 GB, {form}", peaks, "B")

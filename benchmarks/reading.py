@@ -62,6 +62,6 @@ def run(name, n):
 def rows(repeats):
     for name, (_, n) in WORK.items():
         times, memory = beside_a_tenth(run, name, n, repeats)
-        yield Row(name.format(n), times, "0.1x (linear)")
+        yield Row(name.format(n), times)
         if "batches" in name:
-            yield Row(f"peak memory, {name.format(n)}", memory, "1x", "B")
+            yield Row(f"peak memory, {name.format(n)}", memory, "B")

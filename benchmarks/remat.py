@@ -30,6 +30,6 @@ def scratch(remat, depth):
 def rows(repeats):
     size = lambda remat: Timing(scratch(remat, DEPTH), 0)
     sizes = {"funcnets": size(False), "`lax.scan`": size(None)}
-    yield Row("memory of a gradient, 1,024 layers", sizes, "2x", unit="B")
+    yield Row("memory of a gradient, 1,024 layers", sizes, unit="B")
     sizes = {"funcnets": size("nested"), "per-step remat": size(True)}
-    yield Row("memory with nested remat, 1,024 layers", sizes, "10x", unit="B")
+    yield Row("memory with nested remat, 1,024 layers", sizes, unit="B")

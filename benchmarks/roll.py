@@ -65,6 +65,4 @@ def compile_and_run(name, period):
 def rows(repeats):
     for period in PERIODS:
         work = f"compile the gradient of 96 layers: {period}"
-        yield compile_row(
-            work, compile_and_run, ["funcnets", "list"], min(repeats, 3), "10x", period
-        )
+        yield compile_row(work, compile_and_run, ["funcnets", "list"], min(repeats, 3), period)

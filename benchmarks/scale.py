@@ -48,5 +48,5 @@ def run(name, n):
 def rows(repeats):
     for name, (_, n) in WORK.items():
         times, memory = beside_a_tenth(run, name, n, repeats)
-        yield Row(f"time, {n:,} {name}", times, "0.1x (linear)")
-        yield Row(f"peak memory, {n:,} {name}", memory, "0.1x (linear)", "B")
+        yield Row(f"time, {n:,} {name}", times)
+        yield Row(f"peak memory, {n:,} {name}", memory, "B")

@@ -35,4 +35,4 @@ def rows(repeats):
         "funcnets": lambda: sweep(stacked),
         "`fit` on each": lambda: np.array([*map(last, members)]),
     }
-    yield Row("a sweep of 32 tiny models", warm(checked(contenders, 1e-3), repeats), "3x")
+    yield Row("a sweep of 32 tiny models", warm(checked(contenders, 1e-3), repeats))

@@ -27,4 +27,4 @@ def rows(repeats):
         shifts = fn.Static((order + 1).tolist())
         loops = {"funcnets": lambda x, s=shifts: fn.fold(step, x, s), "lax.switch": by_hand}
         timings = side_by_side(loops, [x], repeats)
-        yield Row(f"10,000 static steps, {branches} branches", timings, "1x")
+        yield Row(f"10,000 static steps, {branches} branches", timings)

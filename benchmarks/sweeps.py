@@ -42,4 +42,4 @@ def compile_and_run(name):
 
 
 def rows(repeats):
-    yield compile_row("compile 1,000 sweeps", compile_and_run, LOOPS, repeats, "100x")
+    yield compile_row("compile 1,000 sweeps", compile_and_run, LOOPS, repeats)

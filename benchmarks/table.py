@@ -12,6 +12,7 @@ from . import (
     interfaces,
     large,
     layers,
+    mechanisms,
     optimisers,
     port,
     reading,
@@ -29,6 +30,7 @@ from .models import blocks, language
 GROUPS = {
     "llama": language.rows,
     "recurrent": blocks.recurrent_rows,
+    "mechanisms": mechanisms.rows,
     "cold": residual.cold_rows,
     "step": residual.step_rows,
     "fit": residual.fit_rows,
@@ -67,19 +69,20 @@ def show(timing, unit):
     return f"{timing.median * factor:.3g} {unit}{spread}"
 
 
+def speed_up(ours, peers):
+    """Over the best of the others, and over PyTorch."""
+    others = [timing.median for name, timing in peers.items() if name != "PyTorch"]
+    ratios = [f"{min(others) / ours.median:.3g}x"] if others else []
+    if "PyTorch" in peers:
+        ratios.append(f"{peers['PyTorch'].median / ours.median:.3g}x PyTorch")
+    return "; ".join(ratios)
+
+
 def line(row):
     peers = dict(row.timings)
     ours, limit = peers.pop("funcnets"), peers.pop("limit", None)
-    ratio = min(timing.median for timing in peers.values()) / ours.median
     others = "; ".join(f"{name} {show(timing, row.unit)}" for name, timing in peers.items())
-    cells = (
-        row.work,
-        show(ours, row.unit),
-        others,
-        show(limit, row.unit),
-        f"{ratio:.3g}x",
-        row.target,
-    )
+    cells = row.work, show(ours, row.unit), others, show(limit, row.unit), speed_up(ours, peers)
     return f"| {' | '.join(cells)} |"
 
 

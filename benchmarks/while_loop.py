@@ -38,5 +38,4 @@ def rows(repeats):
             k: jax.value_and_grad(lambda *a, f=f: f(*a).sum(), (0, 1)) for k, f in loops.items()
         }
         timings = side_by_side(gradients, (w, x, jnp.int32(steps)), 3 * repeats)
-        target = "1.25 times raw JAX; 2x where it is"
-        yield Row(f"while loop gradient, {batch} x {width}, {steps:,} steps", timings, target)
+        yield Row(f"while loop gradient, {batch} x {width}, {steps:,} steps", timings)

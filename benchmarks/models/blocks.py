@@ -189,9 +189,9 @@ def contenders(model, depth, shape, dtype):
 
 def rows(repeats):
     for name, work in WORK.items():
-        yield Row(name, warm(contenders(*work), repeats * (3 if "small" in name else 1)), "1x")
+        yield Row(name, warm(contenders(*work), repeats * (3 if "small" in name else 1)))
 
 
 def recurrent_rows(repeats):
     for name, work in RECURRENT.items():
-        yield Row(name, warm(contenders(*work), repeats), "1.5x")
+        yield Row(name, warm(contenders(*work), repeats))

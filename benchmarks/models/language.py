@@ -166,7 +166,7 @@ def rows(repeats):
     for shape in SHAPES if jax.default_backend() == "cpu" else [*SHAPES, (32, 1024)]:
         work = "Llama, {} x {:,} tokens".format(*shape)
         steps = {name: step_of(name, *shape) for name in ("funcnets", "Linen", "NNX", "PyTorch")}
-        yield Row(work, warm(trained_alike(steps, 1e-4) | {"limit": products(*shape)}, repeats), "")
+        yield Row(work, warm(trained_alike(steps, 1e-4) | {"limit": products(*shape)}, repeats))
         del steps["PyTorch"]
         peaks = {name: Timing(in_fresh_process(step_bytes, name, *shape), 0) for name in steps}
-        yield Row(f"peak memory, {work}", peaks, "", "B")
+        yield Row(f"peak memory, {work}", peaks, "B")

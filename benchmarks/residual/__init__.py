@@ -78,10 +78,10 @@ def cold_rows(repeats):
     cold = lambda function, name, depth: lambda: in_fresh_process(function, name, depth)
     for work, function in ("build", build_seconds), ("cold start", cold_start_seconds):
         timings = interleave({name: cold(function, name, 48) for name in LIBRARIES}, repeats)
-        yield Row(f"{work}, 48 layers", timings, "2x")
+        yield Row(f"{work}, 48 layers", timings)
     depths = {"funcnets": 1024, "funcnets at 16 layers": 16}
     contenders = {name: cold(cold_start_seconds, "funcnets", n) for name, n in depths.items()}
-    yield Row("cold start, 1,024 layers", interleave(contenders, repeats), "0.77x (1.3 times)")
+    yield Row("cold start, 1,024 layers", interleave(contenders, repeats))
 
 
 def step_rows(repeats):
@@ -95,11 +95,10 @@ def step_rows(repeats):
     yield Row(
         "tiny training step, against `filter_jit`",
         ours_and(*sorted({"Equinox", "Haliax"} & LIBRARIES.keys())),
-        "2x",
     )
-    yield Row("tiny training step", ours_and("Linen", "NNX"), "1x")
+    yield Row("tiny training step", ours_and("Linen", "NNX"))
     timings["funcnets"] = timings["donating"]
-    yield Row("tiny training step, `donate=True`", ours_and("Linen", "NNX"), "1x")
+    yield Row("tiny training step, `donate=True`", ours_and("Linen", "NNX"))
 
 
 def fit_rows(repeats, steps=2000):
@@ -131,4 +130,4 @@ def fit_rows(repeats, steps=2000):
         )
     per_step = lambda name: lambda: seconds(lambda: run(name)[-1]) / steps
     timings = interleave({name: per_step(name) for name in LIBRARIES}, repeats)
-    yield Row("tiny model, a step of `fit`", timings, "2x")
+    yield Row("tiny model, a step of `fit`", timings)

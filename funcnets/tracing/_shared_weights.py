@@ -121,10 +121,10 @@ def _jvp(
     of_matrices = step.giving([p.eqn.invars[p.side] for p in products])
     of_matrices, taken = of_matrices.only([True] * len(products), effects=False)
     taken = taken[: sizes[0]]
-    given = (select(x[: sizes[0]], taken) for x in (primals, tangents))
-    matrices, of_each = jvp_of(of_matrices)(*given)
+    consts, of_consts = primals[: sizes[0]], tangents[: sizes[0]]
+    matrices, of_each = jvp_of(of_matrices)(select(consts, taken), select(of_consts, taken))
     trained = [t is not None for t in of_each]
-    products, matrices, of_each = (select(x, trained) for x in (products, matrices, of_each))
+    products, matrices = select(products, trained), select(matrices, trained)
 
     probed, moving = _probed(step, products), [t is not None for t in tangents]
     results = (product.types()[2] for product in products)
@@ -138,7 +138,7 @@ def _jvp(
         return outs, operands
 
     outs, linear, operands = linearize(probed_loop, *probes, *select(primals, moving))
-    parts = zip(products, of_each, operands, strict=True)
+    parts = zip(products, (t for t in of_each if t is not None), operands, strict=True)
     of_probes = [product.for_all_steps(tangent, h) for product, tangent, h in parts]
     return outs, linear(*of_probes, *select(tangents, moving))
 

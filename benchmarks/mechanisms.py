@@ -1,0 +1,82 @@
+"""What each fast path buys: the same work with it, and with it switched off."""
+
+import contextlib
+import functools
+import math
+from unittest import mock
+
+import jax
+
+from funcnets.engine import _engine, _execute
+from funcnets.nn import _cells, _conv, _convolve, _linear
+from funcnets.nn.attend import _decoding, _kernels
+from funcnets.tracing import _shared_weights
+
+from . import decode
+from .measure import Row, Timing, in_fresh_process, largest_program, normal, warm
+from .models import blocks, language
+from .models.peers import our_step
+from .residual import stepper
+
+
+def block_step(name):
+    model, depth, shape, dtype = (blocks.WORK | blocks.RECURRENT)[name]
+    x = normal(0, *shape).astype(dtype)
+    return stepper(our_step, blocks.in_funcnets(*model, depth, dtype), [x])
+
+
+def decoding():
+    functions, weights = decode.contenders(1)
+    tokens = normal(0, 256, 1, 1, decode.WIDTH)
+    return functools.partial(jax.jit(functions["funcnets"]), weights, tokens)
+
+
+LLAMA, DECODING = "Llama, 2 x 1,024 tokens", "decoding 256 tokens"
+BUILDERS = {LLAMA: lambda: language.step_of("funcnets", 2, 1024), DECODING: decoding}
+never = lambda *_: False
+unpatched = lambda steps, _: ([step.program for step in steps], {})
+last_way = lambda _, ways, arrays, settings: ways[-1](*arrays)
+# name: (the work, and the module, name and value that switch it off)
+MECHANISMS = {
+    "attention in tiles": (LLAMA, _kernels, "suits_tiles", never),
+    "recomputing cheap arithmetic": (LLAMA, _execute, "by_default", never),
+    "a shared matrix's gradient after the loop": (
+        "2 LSTM layers of 650",
+        _shared_weights,
+        "FEWEST_STEPS",
+        math.inf,
+    ),
+    "storing the gates' sums": ("3 GRU layers of 256", _cells, "_kept", lambda x: x),
+    "`Linear` on flattened inputs": (
+        "transformer, bfloat16, large",
+        _linear,
+        "is_on_one_device",
+        never,
+    ),
+    "convolutions in plain form": ("convolutions, large", _conv, "convolve", _convolve._plain),
+    "writing only a cache's new positions": (DECODING, _engine, "find_patches", unpatched),
+    "reading only a cache's filled part": (DECODING, _decoding, "by_shortcut", last_way),
+}
+
+
+def compiled(name, is_on):
+    work, *switch = MECHANISMS[name]
+    with contextlib.nullcontext() if is_on else mock.patch.object(*switch):
+        call = BUILDERS.get(work, functools.partial(block_step, work))()
+        jax.block_until_ready([call(), call()])
+    return call
+
+
+def peak(name, is_on):
+    _alive = compiled(name, is_on)
+    return largest_program()["peak"]
+
+
+def rows(repeats):
+    sides = {"funcnets": True, "switched off": False}
+    for name, (work, *_) in MECHANISMS.items():
+        calls = {side: compiled(name, is_on) for side, is_on in sides.items()}
+        yield Row(f"{name}: {work}", warm(calls, repeats))
+        if work == LLAMA:
+            peaks = {k: Timing(in_fresh_process(peak, name, on), 0) for k, on in sides.items()}
+            yield Row(f"{name}: peak memory", peaks, "B")
