@@ -105,7 +105,8 @@ class MultiHeadAttention(eqx.Module):
         if width % num_heads or num_heads % kv_heads:
             raise ValueError(
                 f"`num_heads` is {num_heads}, but must divide the {width} features and be a "
-                f"multiple of `num_kv_heads`, {kv_heads}."
+                f"multiple of `num_kv_heads`, {kv_heads}. The arguments are "
+                "`(num_heads, in_features)`, in that order."
             )
         dim = width // num_heads
         self.rotary_base = rotary_base

@@ -102,5 +102,6 @@ def _refuse_pair(x: object) -> None:
     if isinstance(x, tuple):
         raise TypeError(
             "A layer got a tuple, not an array. A layer with running statistics or a cache returns "
-            "a pair, so unpack it: `y, norm = norm(x)`."
+            "a pair, so unpack it: `y, norm = norm(x)`. A cell takes its carry first: "
+            "`cell(carry, x)`."
         )

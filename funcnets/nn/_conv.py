@@ -33,6 +33,7 @@ class _Convolution(eqx.Module):
     kernel_dilation: tuple[int, ...] = eqx.field(static=True)
     dtype: DType = eqx.field(static=True)
     precision: jax.lax.PrecisionLike = eqx.field(static=True)
+    has_int_size: bool = eqx.field(static=True, repr=False)  # which in PyTorch may mean a square
 
 
 class Conv(_Convolution):
@@ -68,7 +69,7 @@ class Conv(_Convolution):
         bias_init: Initializer = initializers.zeros,
         key: PRNGKeyArray,
     ):
-        window = as_tuple(kernel_size)
+        window, self.has_int_size = as_tuple(kernel_size), not isinstance(kernel_size, Sequence)
         if in_features % feature_group_count or out_features % feature_group_count:
             raise ValueError(
                 f"`feature_group_count` is {feature_group_count}, but must divide both "
@@ -143,7 +144,7 @@ class ConvTranspose(_Convolution):
         bias_init: Initializer = initializers.zeros,
         key: PRNGKeyArray,
     ):
-        window = as_tuple(kernel_size)
+        window, self.has_int_size = as_tuple(kernel_size), not isinstance(kernel_size, Sequence)
         self.strides = per_axis(strides, window, "strides")
         self.kernel_dilation = per_axis(kernel_dilation, window, "kernel_dilation")
         self.padding = read_padding(padding, window, ["SAME", "VALID", "CIRCULAR"])
@@ -200,6 +201,13 @@ def _as_images(layer: PyTree, x: Array, features: int) -> tuple[Array, tuple[int
             f"has shape {x.shape}. For one channel, add an axis with `x[..., None]`."
         )
     check_features(layer, x, features)
+    if layer.has_int_size and x.ndim > 3:
+        size = len(layer.kernel)
+        raise ValueError(
+            f"{type(layer).__name__} has `kernel_size={size}`, which is for one spatial axis, but "
+            f"its input has shape {x.shape}. For images, write `({size}, {size})`. For sequences "
+            f"with several batch axes, write `({size},)`."
+        )
     return jax.lax.collapse(x[None], 0, x.ndim - rank), x.shape[: -rank - 1]
 
 

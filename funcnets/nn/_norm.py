@@ -51,7 +51,8 @@ class _Norm(eqx.Module):
         if unknown:
             raise TypeError(
                 f"{type(self).__name__} has no option {sorted(unknown)}. Features go last, `key=` "
-                "stands for Flax's `rngs=`, and `inference=` for `use_running_average=`."
+                "stands for Flax's `rngs=`, `inference=` for its `use_running_average=`, and "
+                "`epsilon=` for PyTorch's `eps=`."
             )
         keys: Any = None, None
         if key is not None:

@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 from ..checkpoint import Saved, listed, named_leaves
 from ..tree import is_array
 from ._links import Link, Portion, only_splits_axes, scan_axes, without_axes
-from ._report import Missing, misfit_hint, once_each, unaccounted
+from ._report import Missing, layout_hint, misfit_hint, once_each, unaccounted, window_hint
 from ._rules import Match, Rules, parts_of
 from ._source import ForeignPath, Source, is_passing, spelling
 
@@ -63,6 +63,7 @@ class Pairing:
         self.uncounted = {path for paths, own in wanted.items() if takes_all(own) for path in paths}
         for paths, own in wanted.items():
             self._link(paths, own)
+        self._check_layouts()
         used = set().union(*wanted)
         accounted = self.left_out.union(used, *map(source.tied_to, used))
         self.unused = [path for path in expected if path not in accounted]
@@ -164,6 +165,22 @@ class Pairing:
                 pieces = tuple(map(Portion, paths, itertools.repeat(row), axes))
                 return Link(pieces, own._replace(shape=x.kind.shape), x.kind.dtype)
 
+    def _check_layouts(self) -> None:
+        """A square `weight` fits a `kernel` either way round, as does a square window."""
+        hints = {}
+        for name, link in self.links.items():
+            path, _, axes = link.pieces[0]
+            if (name.rpartition(".")[2], *path[-1:]) != ("kernel", "weight"):
+                continue
+            shape = without_axes(self.source.arrays[path].shape, axes)
+            if link.conversion.function is None:
+                hints[name] = layout_hint(shape)
+            reverses = link.conversion.function in (np.transpose, jnp.transpose)
+            if reverses and (hint := window_hint(name, shape)):
+                self.problems.append((self.leaf_of[name], f"ambiguous: {name} {hint}"))
+        if all(hints.values()):  # or else one that is not square shows the source's layout
+            self.problems += [(self.leaf_of[x], f"ambiguous: {x} {hints[x]}") for x in hints]
+
     def _misfit(self, paths: tuple[ForeignPath, ...], x: _Wanted, lengths: list[int]) -> str:
         arrays, shape = [self.source.arrays[path] for path in paths], x.kind.shape
         layers = f" in each of {' x '.join(map(str, lengths))} layers" if lengths else ""
@@ -174,7 +191,7 @@ class Pairing:
         hint = ""
         if len(paths) == 1 and x.parts and not self.rules.conversion(x.parts).function:
             axis = self.rules.scan_axis(x.parts)
-            hint = misfit_hint(x.parts[-1], shape, paths[0][-1], arrays[0].shape, lengths, axis)
+            hint = misfit_hint(x.name, shape, paths[0][-1], arrays[0].shape, lengths, axis)
         return f"misshapen: {x.name} is {x.kind.dtype} of shape {shape}{layers}, but {theirs}{hint}"
 
     def _ignores(self, *names: str) -> bool:

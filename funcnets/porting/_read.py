@@ -62,6 +62,11 @@ def read_as_named(
     Given `files` to keep it open in, its tensors are `Unread`.
     """
     path = local_path(path, call)
+    if not path.exists():
+        raise FileNotFoundError(
+            f"There is no file or folder {path}. For a model on the Hugging Face Hub, pass the "
+            "folder that `huggingface_hub.snapshot_download` returns."
+        )
     tree = _read(path, files)
     if isinstance(tree, Flat) and tree:
         return tree

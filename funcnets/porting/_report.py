@@ -73,8 +73,34 @@ def _moved(shape: Shape) -> dict[Shape, str]:
     return {tuple(shape[i] for i in order): function} if len(shape) > 1 else {}
 
 
+def layout_hint(theirs: Shape) -> str:
+    """For a `weight` whose shape would be the same in PyTorch's layout and in ours."""
+    function = _moved(theirs).get(theirs)
+    if not function or set(theirs) == {1}:
+        return ""
+    return (
+        f"fits a weight of shape {theirs} whether or not it is transposed; for PyTorch's layout, "
+        f"use the rule `'kernel': ('weight', {function})`, and to keep it, `('weight', np.asarray)`"
+    )
+
+
+def window_hint(leaf: str, theirs: Shape) -> str:
+    """For a convolution's `weight` whose rule reverses all its axes."""
+    if sum(n > 1 for n in theirs[2:]) < 2:
+        return ""
+    rule = f"{_rule_key(leaf, theirs)!r}: ('weight', {_moved(theirs).popitem()[1]})"
+    return f"would have its height and width swapped by `transpose`; give it the rule `{rule}`"
+
+
+def _rule_key(leaf: str, theirs: Shape) -> str:
+    """A convolution's names its layer too, so that it can stand beside the rule for `Linear`."""
+    *layers, field = leaf.split(".")
+    named = [part for part in layers[-1:] if len(theirs) > 3 and not part.isdecimal()]
+    return ".".join([*named, field])
+
+
 def misfit_hint(
-    field: str, ours: Shape, name: str, theirs: Shape, lengths: list[int], axis: int
+    leaf: str, ours: Shape, name: str, theirs: Shape, lengths: list[int], axis: int
 ) -> str:
     for other in range(len(theirs) if lengths else 0):
         layers = (without_axes(theirs, axes) for axes in scan_axes(theirs, other, lengths))
@@ -82,5 +108,6 @@ def misfit_hint(
             return f"; if the source scans along axis {other}, pass `axis={other}`"
     for shape, function in _moved(theirs).items():
         if not lengths and only_splits_axes(shape, ours) and not only_splits_axes(theirs, ours):
-            return f"; to transpose it, use the rule `{field!r}: ({name!r}, {function})`"
+            rule = f"{_rule_key(leaf, theirs)!r}: ({name!r}, {function})"
+            return f"; to transpose it, use the rule `{rule}`"
     return ""

@@ -24,7 +24,7 @@ from jaxtyping import Array
 
 from ..tree import is_symbolic
 from ._arrays import Arrays, Sparse, replace, sections, select, size_in_bytes
-from ._interpret import Aval, Equation, bind, interpret
+from ._interpret import AnyJaxpr, Aval, Equation, bind, interpret, operation_of
 from ._op import Op, jvp_of, linearize, suits_op
 from ._program import Program, trace
 
@@ -73,12 +73,14 @@ def sharing_weights(
 ) -> Arrays:
     """`loop(step, consts, carry, xs)`."""
     products = _products(step, len(consts), length)
-    if not (products and suits_op([*consts, *carry, *xs])):
+    # Under this flag, JAX fills in the cotangents of unused outputs, and `0 * inf` is NaN.
+    fills_in = jax.config.values.get("jax_custom_jvp3")
+    if fills_in or not (products and suits_op([*consts, *carry, *xs])):
         return loop(step, consts, carry, xs)
     sizes = len(consts), len(carry)
 
     @jax.custom_jvp
-    def run(*arrays: Array) -> Arrays:
+    def funcnets_shared_weights(*arrays: Array) -> Arrays:
         return loop(step, *sections(arrays, *sizes))
 
     def rule(primals: Any, tangents: Any) -> tuple[Arrays, list[Any]]:
@@ -87,8 +89,15 @@ def sharing_weights(
         zero = lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval())
         return outs, [zero(x) if t is None else t for x, t in zip(outs, tangents, strict=True)]
 
-    run.defjvp(rule, symbolic_zeros=True)
-    return run(*consts, *carry, *xs)
+    funcnets_shared_weights.defjvp(rule, symbolic_zeros=True)
+    return funcnets_shared_weights(*consts, *carry, *xs)
+
+
+def plain_loop_in(eqn: Equation) -> AnyJaxpr | None:
+    """The loop without its rule, if this is a call that `sharing_weights` made."""
+    called = operation_of(eqn).params.get("call_jaxpr")
+    name = called and getattr(called, "jaxpr", called).debug_info.func_name
+    return called if name == "funcnets_shared_weights" else None
 
 
 def _is_zero(tangent: Any) -> bool:

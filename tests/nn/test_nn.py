@@ -345,3 +345,11 @@ def test_loras_scale_multiplies_the_correction():
     tuned = eqx.tree_at(lambda m: m.lora_b, tuned, normal(1, 2, 2))
     expected = linear(x) + 4 * x @ tuned.lora_a @ tuned.lora_b
     assert_close([tuned(x), fn.nn.merge_lora(tuned)(x)], [expected] * 2)
+
+
+@pytest.mark.parametrize("kind", [fn.nn.Conv, fn.nn.ConvTranspose])
+def test_an_int_kernel_size_is_refused_for_images(kind):
+    images, make = jnp.ones((2, 5, 5, 3)), lambda size: kind(3, 4, size, key=jax.random.key(0))
+    with pytest.raises(ValueError, match=r"For images, write `\(3, 3\)`"):
+        make(3)(images)
+    assert_close(make((3,))(images)[0], make(3)(images[0]))

@@ -92,6 +92,30 @@ def test_a_stacks_leaf_is_listed_once_with_a_plausible_match():
     assert misshapen.endswith("`'kernel': ('weight', np.transpose)` (and 29 more like it)")
 
 
+def test_a_square_weight_needs_its_layout_unless_another_shows_it():
+    linear = lambda *sizes: fn.nn.Linear(*sizes, use_bias=False, key=KEY)
+    weight, rule = np.arange(9, dtype=np.float32).reshape(3, 3), {"kernel": "weight"}
+    [line] = lines_of(linear(3, 3), {"weight": weight}, rule)
+    assert "ambiguous: kernel" in line and "('weight', np.transpose)" in line
+    kept = fn.port(linear(3, 3), {"weight": weight}, {"kernel": ("weight", np.asarray)})
+    both = {"a": linear(3, 3), "b": linear(2, 3)}
+    shown = fn.port(both, {"a.weight": weight, "b.weight": weight[:2]}, rule)
+    assert kept.kernel.tolist() == shown["a"].kernel.tolist() == weight.tolist()
+
+
+@pytest.mark.parametrize("transpose", [np.transpose, jnp.transpose])
+def test_the_rule_for_linear_layers_is_refused_for_a_convolution(transpose):
+    like = {"patch": fn.nn.Conv(2, 4, (3, 3), use_bias=False, key=KEY)}
+    weight = np.arange(72, dtype=np.float32).reshape(4, 2, 3, 3)
+    source, rules = {"patch.weight": weight}, {"kernel": ("weight", transpose)}
+    [line] = lines_of(like, source, rules)
+    assert "`'patch.kernel': ('weight', lambda x: x.transpose(2, 3, 1, 0))`" in line
+    source["head.weight"] = weight[:, :, 0, 0]
+    like["head"] = fn.nn.Linear(2, 4, use_bias=False, key=KEY)
+    rules["patch.kernel"] = "weight", lambda x: x.transpose(2, 3, 1, 0)
+    assert fn.port(like, source, rules)["patch"].kernel[0, 1, 0, 0] == weight[0, 0, 0, 1]
+
+
 def test_the_hint_for_a_convolution_keeps_height_and_width_apart():
     like, weight = fn.nn.Conv(2, 4, (3, 3), use_bias=False, key=KEY), np.ones((4, 2, 3, 3))
     [line] = lines_of(like, {"weight": weight}, {"kernel": "weight"})

@@ -151,6 +151,19 @@ def test_a_step_needs_no_memory_for_the_entries_that_rest(how):
     assert memory.temp_size_in_bytes < fn.summary(bank).bytes / 10
 
 
+def test_a_lookup_stays_sparse_in_a_loop_with_a_large_shared_matrix():
+    bank = fn.Bank.of({str(i): jnp.full(128, i / 4000) for i in range(4000)})
+
+    def loss(model, i):
+        step = lambda h: jnp.tanh(h @ model["core"] + model["bank"][i])
+        return fn.repeat(step, jnp.ones(128), 5).sum()
+
+    trainer = sparse({"core": jnp.eye(128), "bank": bank}, ADAMW, loss)
+    step = jax.jit(lambda trainer, id: trainer.step(id), donate_argnums=0)
+    memory = step.lower(trainer, bank.id("7")).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < fn.summary(bank).bytes / 4
+
+
 def test_the_state_of_a_resting_entry_is_untouched():
     trainer = sparse(fn.Bank.of(HEADS), ADAMW, lambda bank, i: head(X, bank[i])).step("a")[0]
     later = trainer.step("b")[0].step("c")[0]

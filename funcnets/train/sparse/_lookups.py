@@ -33,6 +33,7 @@ from ...tracing import (
     bind,
     interpret,
     operation_of,
+    plain_loop_in,
     scan_sizes,
     sections,
     trace,
@@ -109,6 +110,11 @@ class Reader:
             self.found[before:] = dict(self.found[before:]).items()
         return outs
 
+    def _custom_jvp(self, eqn: Equation, *args: Readable) -> Sequence[Readable] | None:
+        """The rule for a loop's shared weights only saves time. Any other must be kept."""
+        loop = plain_loop_in(eqn)
+        return loop and interpret(loop, args, self._equation)
+
     def _checkpoint(self, eqn: Equation, *args: Readable) -> list[Any]:
         params = operation_of(eqn).params
         run = lambda args: self(params["jaxpr"], args)
@@ -172,6 +178,7 @@ class Reader:
 _RULES: dict[str, Callable[..., Sequence[Readable] | None]] = {
     "gather": Reader._gather,
     "jit": Reader._jit,
+    "custom_jvp_call": Reader._custom_jvp,
     "remat2": Reader._checkpoint,
     "cond": Reader._cond,
     "scan": Reader._scan,
