@@ -210,3 +210,15 @@ def test_a_check_does_not_see_padding_under_vmap():
 
     run = jax.jit(checkify.checkify(jax.vmap(lambda n: fn.fold(add, 0.0, 3 - XS, valid=n))))
     assert run(jnp.array([2, 1]))[0].get() is None and run(jnp.array([3, 1]))[0].get()
+
+
+def test_a_padded_loop_keeps_nothing_on_the_host():
+    """On a GPU, XLA cannot compile a `cond` that gives an array there."""
+    policy = jax.checkpoint_policies.offload_dot_with_no_batch_dims("device", "pinned_host")
+
+    def gradient_text(valid):
+        step = lambda w: lambda h, x: jnp.sin(h @ w + x)
+        loss = lambda w, valid: fn.fold(step(w), w[0], w, valid=valid, remat=policy).sum()
+        return str(jax.make_jaxpr(jax.grad(loss))(jnp.eye(3), valid)).lower()
+
+    assert "host" in gradient_text(None) and "host" not in gradient_text(2)
