@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 # Most of a test's time goes to compiling, which is quicker without LLVM's optimisations.
 UNOPTIMISED = XLA_FLAGS=--xla_backend_optimization_level=0
 
-.PHONY: example test quick slow internals future loaders lint docs benchmarks device install install-loaders lock
+.PHONY: example test quick slow future loaders lint docs benchmarks device install install-loaders lock
 
 example: install
 	$(BIN)/python examples/digits.py
@@ -20,10 +20,6 @@ quick:
 slow: install
 	$(BIN)/python -m pytest -q -n auto -m slow
 
-internals: install
-	$(UNOPTIMISED) $(BIN)/python -m pytest -q -n auto -m slow -k "not (coarsely or llama_in_two or SIGINT)" \
-		tests/testing tests/optim tests/train/test_devices.py
-
 future:
 	JAX_REMAT3=1 JAX_CUSTOM_JVP3=1 $(MAKE) quick TESTS="tests/tracing tests/testing \
 		tests/loops/test_jax_tools.py tests/nn/test_attention.py tests/train/test_sparse_training.py"
@@ -31,7 +27,7 @@ future:
 # PyPI's PyTorch for Linux brings CUDA. For the CPU build, set PIP_EXTRA_INDEX_URL as pytorch.org says.
 install-loaders:
 	$(MAKE) install VENV=.venv-loaders LOCK=locks/loaders.txt
-	.venv-loaders/bin/python -m pip install --quiet --constraint locks/loaders.txt torch==2.13.0 torchdata==0.11.0
+	.venv-loaders/bin/python -m pip install --quiet --constraint locks/loaders.txt torch==2.16.0 torchdata==0.11.0
 
 loaders: install-loaders
 	.venv-loaders/bin/python -m pytest -q tests/loaders/test_loaders.py
@@ -44,9 +40,8 @@ lint: install
 docs: install
 	$(BIN)/mkdocs build --strict
 
-benchmarks: install-loaders
-	$(MAKE) install PYTHON=python3.12 VENV=.venv-0.11 LOCK=locks/jax-0.11.txt
-	.venv-0.11/bin/python -m benchmarks $(ROWS)
+benchmarks: install install-loaders
+	$(BIN)/python -m benchmarks $(ROWS)
 
 # It installs nothing: PYTHON must have JAX for the device, and the packages that docs/testing.md lists.
 device:
@@ -60,8 +55,7 @@ $(VENV)/installed: pyproject.toml $(LOCK)
 	touch $@
 
 # Needs uv.
-COMPILE = uv pip compile --quiet --universal --no-header --no-annotate pyproject.toml --extra examples --group dev
+COMPILE = uv pip compile --quiet --universal --no-header --no-annotate --upgrade --python-version 3.14 pyproject.toml
 lock:
-	$(COMPILE) --group docs --python-version 3.11 --output-file locks/default.txt
-	echo jax==0.11.2 | $(COMPILE) --group benchmarks --python-version 3.12 --constraints - --output-file locks/jax-0.11.txt
-	uv pip compile --quiet --universal --no-header --no-annotate pyproject.toml --group loaders --python-version 3.11 --output-file locks/loaders.txt
+	$(COMPILE) --extra examples --extra flax --group dev --group docs --group benchmarks --output-file locks/default.txt
+	$(COMPILE) --group loaders --output-file locks/loaders.txt

@@ -1,12 +1,9 @@
 """What many tests share: numbers, and ways to measure a program. The oracles are in the kit."""
 
-import importlib
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 KEY = jax.random.key(0)
 
@@ -21,10 +18,3 @@ def scratch_bytes(f, *args):
 
 def normal(seed, *shape, dtype=jnp.float32):
     return jnp.asarray(np.random.default_rng(seed).standard_normal(shape), dtype)
-
-
-def import_nnx():
-    """It must be there, except with the one JAX release that it cannot be imported with."""
-    if jax.__version_info__ >= (0, 12):
-        return pytest.importorskip("flax.nnx", exc_type=ImportError)
-    return importlib.import_module("flax.nnx")

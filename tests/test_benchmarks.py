@@ -3,9 +3,6 @@
 import importlib
 
 import jax
-import pytest
-
-pytest.importorskip("haliax")  # it is in the benchmarks' own environment only
 
 
 def test_all_libraries_train_alike():

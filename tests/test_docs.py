@@ -11,8 +11,6 @@ import pytest
 
 import funcnets as fn
 
-from .reference import import_nnx
-
 ROOT = pathlib.Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,8 +20,6 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
 )
 def test_page(page, tmp_path):
-    if "import nnx" in page.read_text():
-        import_nnx()
     script = tmp_path / f"{page.stem}.py"
     script.write_text("\n".join(BLOCK.findall(page.read_text())))
     with jax.numpy_rank_promotion("allow"):

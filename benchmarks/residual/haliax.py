@@ -4,7 +4,7 @@ import jax
 
 from .equinox import optimiser, train_state
 
-# Haliax's products call this, which jax 0.11 no longer has. All shapes here are known.
+# Haliax's products call this, which JAX no longer has. All shapes here are known.
 jax.core.is_constant_dim = lambda size: isinstance(size, int)
 
 

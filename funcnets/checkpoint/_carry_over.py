@@ -1,7 +1,7 @@
 """`Trainer.with_model`: which of the optimiser's state goes on, as it would on lists and dicts."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -18,8 +18,6 @@ from ._restore import restore
 from ._saved import Saved
 from .files import Contents, Tensor, contents_for
 
-Changed = TypeVar("Changed", bound=Saved)
-
 
 class _Array(NamedTuple):
     """One layer's."""
@@ -30,7 +28,7 @@ class _Array(NamedTuple):
     entry: Name  # the bank entry that holds it, or else itself
 
 
-def carry_over(old: Saved, fresh: Changed) -> Changed:
+def carry_over[Changed: Saved](old: Saved, fresh: Changed) -> Changed:
     """`fresh` with the state of `old`, for the arrays that keep their name and shape, and train."""
     before, after = old._state(), fresh._state()
     was, now = _arrays(before.model), _arrays(after.model)

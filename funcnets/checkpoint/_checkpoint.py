@@ -4,7 +4,7 @@ import contextlib
 import os
 import pathlib
 import sys
-from typing import TypeVar, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -38,8 +38,6 @@ from .files import (
     write_orbax,
     write_safetensors,
 )
-
-Tree = TypeVar("Tree")
 
 
 def save(path: str | os.PathLike[str], tree: PyTree, *, frozen: bool = True) -> None:
@@ -117,7 +115,7 @@ def _check_nothing_is_lost(path: pathlib.Path, left_out: list[Stored]) -> None:
             )
 
 
-def load(path: str | os.PathLike[str], like: Tree, *, partial: bool = False) -> Tree:
+def load[Tree](path: str | os.PathLike[str], like: Tree, *, partial: bool = False) -> Tree:
     """`like` with the arrays and numbers of a checkpoint, matched by name.
 
     A stack matches a list, a bank a dict, and a model the model in a Trainer's checkpoint. `like`
@@ -154,7 +152,7 @@ def opened(path: pathlib.Path) -> contextlib.AbstractContextManager[Checkpoint]:
     return (read_orbax if path.is_dir() and orbax_saves(path) else read_safetensors)(path)
 
 
-def filled(
+def filled[Tree](
     path: pathlib.Path, checkpoint: Checkpoint, like: Tree, partial: bool, misfit: str
 ) -> Tree:
     root = ("model",) if checkpoint.course and not isinstance(like, Saved) else ()
@@ -230,4 +228,4 @@ def _has_nan(x: jax.Array | np.ndarray) -> bool:
     if sharding := named_sharding(x):  # so that all processes get one answer
         with within(cast(Mesh, sharding.mesh)):
             return bool(jnp.isnan(x).any())
-    return bool(np.isnan(x).any())
+    return bool(np.isnan(np.asarray(x)).any())

@@ -8,7 +8,6 @@ import glob
 import os
 import pathlib
 from collections.abc import Iterator
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -30,14 +29,13 @@ from .files import (
     write_safetensors,
 )
 
-Resumed = TypeVar("Resumed", bound=Saved)
 _MUCH_FROZEN = 2**24  # bytes. With fewer, a checkpoint stays one file.
 _MISFIT = (
     "this trainer. Resume with the model and optimiser that it was saved with, or use a new path."
 )
 
 
-def resume(path: pathlib.Path, trainer: Resumed) -> Resumed:
+def resume[Resumed: Saved](path: pathlib.Path, trainer: Resumed) -> Resumed:
     """The trainer at `path` if that is ahead, or else this one, once it is sure to be savable."""
     savable_leaves(trainer)
     make_folder(path.parent)
@@ -77,7 +75,7 @@ class RunFiles:
         self.path = local_path(path, "checkpoint=").resolve()
         self.keep_last, self.keeps_best, self._frozen = keep_last, keeps_best, None
 
-    def resume(self, trainer: Resumed) -> Resumed:
+    def resume[Resumed: Saved](self, trainer: Resumed) -> Resumed:
         kept = [*self._numbered()] * bool(self.keep_last) + [self._beside("best")] * self.keeps_best
         if not is_taken(self.path) and (taken := next(filter(is_taken, kept), None)):
             raise FileExistsError(f"{taken} is of another run. Delete it, or use another path.")

@@ -3,8 +3,6 @@
 They are the model's Python values, its rates that are arrays, and injected constants of Optax.
 """
 
-from typing import TypeVar
-
 import jax
 import numpy as np
 import optax
@@ -16,8 +14,6 @@ from ._filler import Filler
 from ._names import Name, map_named, named_leaves
 from ._saved import Saved
 from .files import Contents, Tensor, by_name
-
-Tree = TypeVar("Tree")
 
 
 def injected(opt_state: optax.OptState) -> list[optax.InjectStatefulHyperparamsState]:
@@ -37,7 +33,7 @@ def differing_settings(loaded: PyTree, like: PyTree) -> dict[str, str]:
     }
 
 
-def with_settings_of(like: PyTree, loaded: Tree) -> Tree:
+def with_settings_of[Tree](like: PyTree, loaded: Tree) -> Tree:
     return Filler(Contents(_settings(like), {})).fill(loaded, ())
 
 

@@ -176,14 +176,14 @@ def _is_array(leaf: object) -> bool:
 
 
 def _to_arrays(tree: PyTree, paths: set[KeyPath]) -> PyTree:
-    convert = lambda path, x: jnp.asarray(x) if path in paths and type(x) in NUMBERS else x
-    return jax.tree.map_with_path(convert, tree)
+    to_array = lambda path, x: jnp.asarray(x) if path in paths and type(x) in NUMBERS else x
+    return jax.tree.map_with_path(to_array, tree)
 
 
 def stack_numbers(y: PyTree) -> PyTree:
     """Python numbers in a step's output stack into arrays. Inside a module they are settings."""
-    convert = lambda x: jnp.asarray(x) if type(x) in NUMBERS else x
-    return jax.tree.map(convert, y, is_leaf=lambda x: isinstance(x, eqx.Module))
+    to_array = lambda x: jnp.asarray(x) if type(x) in NUMBERS else x
+    return jax.tree.map(to_array, y, is_leaf=lambda x: isinstance(x, eqx.Module))
 
 
 def _is_cache_index(path: tuple[object, ...]) -> bool:

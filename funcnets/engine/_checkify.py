@@ -14,7 +14,16 @@ import jax.numpy as jnp
 from jax.experimental import checkify
 from jaxtyping import Array, Bool
 
-from ..tracing import Equation, Op, Program, bind, has_checks, has_other_effects, interpret, trace
+from ..tracing import (
+    Equation,
+    Op,
+    Program,
+    bind,
+    has_checks,
+    has_other_effects,
+    interpret,
+    program_of,
+)
 
 Flag = Bool[Array, ""]
 _INDEXING = {"dynamic_slice", "dynamic_update_slice", "gather", "scatter", "scatter-add"}
@@ -24,7 +33,7 @@ def without_checks(step: Program) -> Program:
     if not has_checks(step):
         return step
     checked = checkify.checkify(lambda *args: step(*args), checkify.user_checks)
-    return trace(lambda *args: (checked(*args)[1], None), *step.in_types).program
+    return program_of(lambda *args: checked(*args)[1], *step.in_types)
 
 
 def safe_to_remat(step: Program) -> Program:
@@ -40,7 +49,7 @@ def safe_to_remat(step: Program) -> Program:
         own = functools.partial(bind, eqn)
         return (jax.jit(own) if indexes(eqn) else own)(*args)
 
-    return trace(lambda *args: (interpret(step.jaxpr, args, run), None), *step.in_types).program
+    return program_of(lambda *args: interpret(step.jaxpr, args, run), *step.in_types)
 
 
 def add_twin(step: Program, twin: Callable[[Callable[[Flag], Flag]], object]) -> None:

@@ -63,7 +63,7 @@ def run_loop(
     follow = _trace_one_run if is_open else trace_runs
     carry, runs = follow(body, init, inputs, reverse, padded)
     number = {step: i for i, step in enumerate(dict(runs))}
-    steps, last = list(number), runs[-1][0]
+    steps, (last, _) = list(number), runs[-1]
     if inputs.length == 0:
         return init, last.y.fill(jnp.zeros((0, *t.shape), t.dtype) for t in last.y_types)
 
@@ -99,7 +99,7 @@ def run_loop(
 
     args = [step.consts for step in steps], carry, inputs.arrays, valid
     places = tuple((k, patch.source, patch.parts) for k, patch in patches.items())
-    settings = layout, places, unsliced, fingerprint((remat, unroll))
+    settings = layout, places, unsliced, fingerprint((remat, unroll))  # `layout` has True == 1
     carry, ys = compile_once(loop, programs, settings, args)(*args)
     if padded:
         carry, ys = spoil_outside((carry, ys), valid, "valid", inputs.length)

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, DTypeLike, PyTree
 
 from ..tracing import (
     Arrays,
+    Aval,
     Program,
     Remat,
     by_default,
@@ -24,6 +25,7 @@ from ..tracing import (
 from ..tree import is_symbolic
 from ._carry import convert
 from ._plan import Segment
+from ._steps import Step
 from ._valid import when
 
 
@@ -39,14 +41,14 @@ class Piece(NamedTuple):
     """A segment as plain data, which holds none of the user's arrays and can key a cache."""
 
     branches: tuple[Branch, ...]
-    slots: tuple[tuple[Any, ...], ...]
+    slots: tuple[tuple[Aval, ...], ...]
     order: tuple[int, ...] | None
     length: int
     block: int | None
     detached: bool
 
     @classmethod
-    def of(cls, segment: Segment, number: dict[Any, int]) -> "Piece":
+    def of(cls, segment: Segment, number: dict[Step, int]) -> "Piece":
         types = dict.fromkeys(t for step in segment.steps for t in (step.before, step.after))
         slot = {t: i for i, t in enumerate(types)}
         branches = tuple(Branch(number[s], slot[s.before], slot[s.after]) for s in segment.steps)
@@ -56,7 +58,9 @@ class Piece(NamedTuple):
 
 class Layout(NamedTuple):
     pieces: tuple[Piece, ...]
-    outputs: tuple[tuple[int, Any], ...]  # which arrays of y to collect, and as what dtype
+    outputs: tuple[
+        tuple[int, DTypeLike | None], ...
+    ]  # which arrays of y to collect, and as what dtype
     reverse: bool
     unroll: int
 
@@ -153,7 +157,7 @@ def _run_piece(
         return slots, y
 
     branches = [functools.partial(run_branch, branch) for branch in piece.branches]
-    in_loop = layout.unroll == 1 and layout.unroll is not True
+    in_loop = layout.unroll == 1 and layout.unroll is not True  # which equals 1, but unrolls all
     if piece.order is None:
         order = None
         if remat is False and not piece.detached:

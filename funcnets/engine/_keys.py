@@ -71,7 +71,7 @@ def names_key(f: object, position: int) -> bool:
 def _parameters(f: Any) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(f).parameters
-    except (TypeError, ValueError):  # built in, or not callable
+    except TypeError, ValueError:  # built in, or not callable
         return {}
 
 

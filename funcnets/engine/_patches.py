@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from ..tracing import Equation, Overwrite, Program, also_giving, overwrites
+from ..tracing import Equation, Overwrite, Program, overwrites
 from ._steps import Step
 
 
@@ -51,7 +51,8 @@ def find_patches(steps: Sequence[Step], n_xs: int) -> tuple[list[Program], dict[
             parts = tuple(range(start, start + len(write.parts)))
             patches[k] = Patch(write.input, parts, write.equation)
             programs = [
-                also_giving(p, own[k].parts) for p, own in zip(programs, found, strict=True)
+                p.giving([*p.jaxpr.outvars, *own[k].parts])
+                for p, own in zip(programs, found, strict=True)
             ]
     return programs, patches
 

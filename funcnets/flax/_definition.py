@@ -50,7 +50,7 @@ class Call(NamedTuple):
         """Whether the method has a parameter of this name, that the arguments leave open."""
         try:
             target: Callable[..., Any] = follow(module, self.route)
-        except (AttributeError, LookupError):  # Linen makes its submodules only once it is bound
+        except AttributeError, LookupError:  # Linen makes its submodules only once it is bound
             return False
         parameters = inspect.signature(target).parameters
         is_open = name not in list(parameters)[: len(self.args)]

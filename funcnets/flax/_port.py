@@ -1,7 +1,7 @@
 """`port` and `export` for Flax's own objects, which are opened into plain trees first."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,10 +13,8 @@ from ..porting import port as port_tree
 from ._definition import is_linen, is_nnx
 from ._wrap import Wrapped
 
-Like = TypeVar("Like")
 
-
-def port(
+def port[Like](
     like: Like,
     source: object,
     rules: RuleTable | None = None,
@@ -35,7 +33,7 @@ def port(
     return port_tree(like, opened(source), rules, axis=axis, ignore=ignore)
 
 
-def export(
+def export[Like](
     model: PyTree,
     like: Like,
     rules: RuleTable | None = None,

@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
@@ -19,10 +19,8 @@ from ..tracing import Remat, compile_once
 from ..tree import fingerprint, is_symbolic, is_traced
 from .while_loop import check_cap, run_stages, trace_stages
 
-Carry = TypeVar("Carry")
 
-
-def repeat(
+def repeat[Carry](
     f: Callable[..., Carry],
     init: Carry,
     n: Int[ArrayLike, ""],
@@ -74,7 +72,7 @@ def repeat(
     )[0]
 
 
-def _repeat_up_to(
+def _repeat_up_to[Carry](
     f: Callable[..., Carry],
     init: Carry,
     n: ArrayLike,

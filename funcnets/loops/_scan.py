@@ -1,5 +1,4 @@
 from collections.abc import Callable
-from typing import TypeVar
 
 from jaxtyping import ArrayLike, Int, PRNGKeyArray, PyTree
 
@@ -7,10 +6,8 @@ from ..containers.stack import as_stacks, check_pair
 from ..engine import check_body, check_options, read_xs, run_loop, with_keys
 from ..tracing import Remat
 
-Carry = TypeVar("Carry")
 
-
-def scan(
+def scan[Carry](
     f: Callable[..., tuple[Carry, object]],
     init: Carry,
     xs: PyTree = None,
@@ -52,7 +49,7 @@ def scan(
     return carry, as_stacks(ys, inputs)
 
 
-def fold(
+def fold[Carry](
     f: Callable[..., Carry],
     init: Carry,
     xs: PyTree = None,

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from ..containers.stack import Stack
 from ..engine import check_count, check_key
 from ..tree import choose
-from ._common import LECUN_NORMAL, DType, Initializer, optional_dtype, promote, to_rank
+from ._common import LECUN_NORMAL, DType, Initializer, optional_dtype, promote
 from ._dropout import Dropout
 from ._linear import Linear
 from ._norm import LayerNorm
@@ -211,6 +211,8 @@ class MultiHeadAttention(eqx.Module):
         inputs do so: the rest are padding, and give zeros. A `CrossCache` stands for `inputs_k`.
         """
         if isinstance(inputs_k, (KVCache, CrossCache)):  # as `stack.thread` passes it
+            if cache is not None:
+                raise TypeError("Attention got a cache by position and as `cache=`. Pass only one.")
             inputs_k, cache = None, inputs_k
         self._check_call(inputs_k, inputs_v, positions, segment_ids, cache, lengths)
         if len(shape := jnp.shape(inputs_q)) < 2:
@@ -295,7 +297,9 @@ class MultiHeadAttention(eqx.Module):
             return q, k
 
         def rotated(x: Array) -> Array:
-            at = start[..., None] + to_rank(jnp.arange(x.shape[-3]), start.ndim + 1)
+            at = start[..., None] + jax.lax.broadcast_to_rank(
+                jnp.arange(x.shape[-3]), start.ndim + 1
+            )
             at = at if positions is None else per_token(positions, "positions", q.shape[:-2])
             return rotate(x, at, self.rotary_base, self.rotary_frequencies)
 

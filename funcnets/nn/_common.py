@@ -73,13 +73,8 @@ def optional_dtype(dtype: DType) -> DType:
     return None if dtype is None else jnp.dtype(dtype)
 
 
-def to_rank(x: Array, rank: int) -> Array:
-    """Adds leading axes, as broadcasting would if strict rank promotion let it."""
-    return jax.lax.expand_dims(x, range(rank - x.ndim))
-
-
 def add_bias(y: Array, bias: Array | None) -> Array:
-    return y if bias is None else y + to_rank(bias, y.ndim)
+    return y if bias is None else y + jax.lax.broadcast_to_rank(bias, y.ndim)
 
 
 def check_features(layer: PyTree, x: ArrayLike, expected: int) -> None:

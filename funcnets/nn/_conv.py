@@ -226,8 +226,8 @@ def read_padding(padding: Padding, window: tuple[int, ...], names: Sequence[str]
         if padding.upper() in names:
             return padding.upper()
     else:
-        per_axis = padding if isinstance(padding, Sequence) else [padding] * len(window)
-        pairs: Any = tuple(as_tuple(p, 2) for p in per_axis)
+        each = padding if isinstance(padding, Sequence) else [padding] * len(window)
+        pairs: Any = tuple(as_tuple(p, 2) for p in each)
         if [len(pair) for pair in pairs] == [2] * len(window):
             return pairs
     raise ValueError(

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..tracing import Op, trace
+from ..tracing import Op, program_of
 from ..tree import is_symbolic
 from ._common import is_on_one_device
 
@@ -83,7 +83,7 @@ def convolve(
         y = convolve(lax.collapse(x, 0, 2), kernel, geometry)
         return [y.reshape(*x.shape[:2], *y.shape[1:])], (0,)
 
-    out_types = trace(lambda *operands: ([plain(*operands)], None), x, kernel).program.out_types
+    out_types = program_of(lambda *operands: [plain(*operands)], x, kernel).out_types
     run, settings = lambda *operands: [plain(*operands)], ("convolve", geometry)
     op = Op(run, out_types, None, settings, jvp, batch, transpose, run_on={"cpu": on_cpu})
     return op(x, kernel)[0]

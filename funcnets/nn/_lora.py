@@ -1,7 +1,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -24,7 +24,6 @@ from ._common import (
 )
 from ._linear import Linear, contract
 
-Model = TypeVar("Model")
 _HE_UNIFORM = initializers.he_uniform()
 
 
@@ -81,7 +80,7 @@ def _innermost(layer: PyTree) -> Any:
     return _innermost(layer.base_module) if isinstance(layer, LoRA) else layer
 
 
-def add_lora(
+def add_lora[Model](
     model: Model,
     rank: int,
     *,
@@ -144,7 +143,7 @@ def add_lora(
     return adapted
 
 
-def merge_lora(model: Model) -> Model:
+def merge_lora[Model](model: Model) -> Model:
     """Folds each `LoRA` around a `Linear` into that layer's kernel, so that it costs no time.
 
     >>> key = jax.random.key(0)

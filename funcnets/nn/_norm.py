@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.nn import initializers
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
+from numpy.lib.array_utils import normalize_axis_index
 
 from ..engine import check_key
 from ..tree import Statistics
@@ -20,7 +21,6 @@ from ._common import (
     common_dtype,
     has_inference_flag,
     optional_dtype,
-    to_rank,
     widened,
 )
 
@@ -79,7 +79,7 @@ class _Norm(eqx.Module):
     def _finish(self, centred: Array, variance: Array, dtype: DType) -> Array:
         factor = jax.lax.rsqrt(variance + self.epsilon).astype(centred.dtype)
         if self.scale is not None:
-            factor *= to_rank(self.scale.astype(factor.dtype), factor.ndim)
+            factor *= jax.lax.broadcast_to_rank(self.scale.astype(factor.dtype), factor.ndim)
         bias = None if self.bias is None else self.bias.astype(factor.dtype)
         return add_bias(centred * factor, bias).astype(dtype)
 
@@ -185,7 +185,8 @@ class GroupNorm(_Norm):
     def __call__(self, x: Float[ArrayLike, "*batch features"]) -> Float[Array, "*batch features"]:
         h, dtype = self._widen(x)
         last = h.ndim - 1
-        axes = {axis % h.ndim for axis in self.reduction_axes or (*range(1, last), last)}
+        given = self.reduction_axes or (*range(1, last), last)
+        axes = {normalize_axis_index(axis, h.ndim, "`reduction_axes`") for axis in given}
         if last not in axes:
             raise ValueError(f"`reduction_axes` is {self.reduction_axes}, but must include -1.")
 
@@ -262,7 +263,9 @@ class BatchNorm(_Norm):
         h, dtype = self._widen(x)
         old = jax.lax.stop_gradient(self.stats)
         if self.inference:
-            mean, var = (to_rank(s.astype(h.dtype), h.ndim) for s in (old.mean, old.var))
+            mean, var = (
+                jax.lax.broadcast_to_rank(s.astype(h.dtype), h.ndim) for s in (old.mean, old.var)
+            )
             return self._finish(h - mean, var, dtype), self
         if h.ndim == 1 and self.axis_name is None:
             raise ValueError(

@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Real
 
-from ._common import Sizes, as_tuple, common_dtype, to_rank, widened
+from ._common import Sizes, as_tuple, common_dtype, widened
 from ._conv import Padding, per_axis, read_padding
 
 
@@ -41,7 +41,7 @@ def avg_pool(
     sums, count = total(wide), math.prod(window)
     if not count_include_pad:
         ones = jnp.ones((*wide.shape[-len(window) - 1 : -1], 1), wide.dtype)
-        count = to_rank(total(ones), wide.ndim)
+        count = lax.broadcast_to_rank(total(ones), wide.ndim)
     return (sums / count).astype(dtype)
 
 

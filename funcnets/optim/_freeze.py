@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -24,11 +24,10 @@ from ..tree import (
     with_frozen_layers,
 )
 
-Model = TypeVar("Model")
 _EXPECTED = "Expected whole parts of the given model, as from `lambda m: m.blocks[:6]`"
 
 
-def freeze(model: Model, where: Callable[[Model], Any] | None = None) -> Model:
+def freeze[Model](model: Model, where: Callable[[Model], Any] | None = None) -> Model:
     """The model with the arrays in `where(model)` frozen, or without `where` all of them.
 
     It is called and indexed as before. Frozen arrays get no gradient, and a Trainer leaves them
@@ -44,7 +43,7 @@ def freeze(model: Model, where: Callable[[Model], Any] | None = None) -> Model:
     return _mark(model, where, lambda frozen, chosen: frozen | chosen)
 
 
-def unfreeze(model: Model, where: Callable[[Model], Any] | None = None) -> Model:
+def unfreeze[Model](model: Model, where: Callable[[Model], Any] | None = None) -> Model:
     """Undoes `freeze` for the arrays in `where(model)`, or without `where` for all of them.
 
     >>> fn.unfreeze(fn.freeze({"w": jnp.ones(())}))

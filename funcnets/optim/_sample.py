@@ -128,7 +128,7 @@ def keeps_finite(optimiser: optax.GradientTransformation, state: optax.OptState)
     guard = SampleGuard(View((), {}))
     try:
         guard.guarded(optimiser.update)
-    except (NeedsEveryLayer, ValueError):  # a function may have no signature, or an empty cell
+    except NeedsEveryLayer, ValueError:  # a function may have no signature, or an empty cell
         return False
     # One that is injected may be set to anything while the run goes on.
     is_injected = lambda path: any(jax.tree_util.DictKey(name) in path for name in _EPSILONS)

@@ -47,7 +47,7 @@ class Conversion(NamedTuple):
     def result_shape(self, shapes: Sequence[Shape]) -> Shape | None:
         try:
             return self(*(np.broadcast_to(np.float32(0), shape) for shape in shapes)).shape
-        except (ValueError, IndexError):  # it is for arrays of another shape
+        except ValueError, IndexError:  # it is for arrays of another shape
             return None
 
     def places(self, shapes: Sequence[Shape]) -> np.ndarray | None:

@@ -17,7 +17,7 @@ from ..tree import is_array
 from ._links import Link, Portion, only_splits_axes, scan_axes, without_axes
 from ._report import Missing, layout_hint, misfit_hint, once_each, unaccounted, window_hint
 from ._rules import Match, Rules, parts_of
-from ._source import ForeignPath, Source, is_passing, spelling
+from ._source import ForeignPath, Source, is_dropout_rate, is_passing, spelling
 
 
 class _Wanted(NamedTuple):
@@ -99,9 +99,8 @@ class Pairing:
             )
         # A dropout rate, a wrapped module's cache, and a trainer's key and the counts of single
         # arrays are not the source's to give.
-        ours = name.endswith("rate.value") or ".collections.cache." in name
-        ours = ours or section in ("key", "counts")
-        if ours or is_passing(parts):
+        is_ours_alone = is_dropout_rate(name) or ".collections.cache." in name
+        if is_ours_alone or section in ("key", "counts") or is_passing(parts):
             return None
         index = self.model if section == "model" else source.optimiser
         if parts or section == "model":

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -20,10 +19,8 @@ from ._read import read_as_named
 from ._rules import Rules, RuleTable
 from ._source import Source, replaced
 
-Like = TypeVar("Like")
 
-
-def port(
+def port[Like](
     like: Like,
     source: object,
     rules: RuleTable | None = None,
@@ -137,7 +134,8 @@ class Ported(Mapping[str, Tensor]):
 
     def _array(self, piece: Portion) -> np.ndarray:
         path, array = piece.path, np.asarray(self.arrays[piece.path])
-        self.readers[path] -= self.once
+        if self.once:
+            self.readers[path] -= 1
         if not self.readers[path]:
             del self.arrays[path]
         elif piece.row is not None:  # its other layers come next

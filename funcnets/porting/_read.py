@@ -25,7 +25,7 @@ from ..checkpoint.files import (
     read_safetensors,
     start_of,
 )
-from ._source import Unread, flat_parts
+from ._source import Unread, flat_parts, is_dropout_rate
 
 MAX_FILE_NESTING = 100
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3  # Flax's msgpack extension types
@@ -149,7 +149,7 @@ def _safetensors(path: pathlib.Path, files: contextlib.ExitStack | None) -> Flat
         names = tensors = checkpoint.contents([]).tensors
         if files and checkpoint.version:  # our settings and keys, which are never ported
             names = [n for n in tensors if n != "record" or not checkpoint.course]
-            names = [n for n in names if not (tensors[n].kind or n.endswith("rate.value"))]
+            names = [n for n in names if not (tensors[n].kind or is_dropout_rate(n))]
         read = lambda name: tensors[name].array
         return Flat({n: Unread(functools.partial(read, n)) if files else read(n) for n in names})
 

@@ -28,9 +28,9 @@ from ._initialise import (
     vmaps_exactly,
 )
 from ._interpret import (
-    AnyJaxpr,
     Aval,
     Equation,
+    Jaxpr,
     as_array,
     bind,
     interpret,
@@ -41,7 +41,6 @@ from ._op import InAxes, MappedAxis, Op, batch_max, jvp_of, refuse_derivative, s
 from ._patterns import (
     Overwrite,
     Passing,
-    also_giving,
     convolves,
     end_of_raising,
     has_checks,
@@ -51,7 +50,7 @@ from ._patterns import (
     passed_on,
     scalars_in,
 )
-from ._program import Program, Trace, trace
+from ._program import Program, Trace, program_of, trace
 from ._remat import Remat, by_default, checkpoint, without_offloading
 from ._rounding import inner_rounding, tolerance
 from ._shared_weights import plain_loop_in, sharing_weights

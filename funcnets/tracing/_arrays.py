@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -15,12 +15,11 @@ from jaxtyping import Array, ArrayLike
 from ..tree import choose
 from ._interpret import Aval
 
-Item = TypeVar("Item")
 Arrays = list[Array]
 Sparse = list[Array | None]  # None stands for zeros, or for a linear argument when transposing
 
 
-def select(values: Sequence[Item], mask: Sequence[bool]) -> list[Item]:
+def select[Item](values: Sequence[Item], mask: Sequence[bool]) -> list[Item]:
     return [x for x, chosen in zip(values, mask, strict=True) if chosen]
 
 
@@ -34,7 +33,7 @@ def scatter(mask: Sequence[bool], values: Sequence[Array | None]) -> Sparse:
     return replace([None] * len(mask), mask, values)
 
 
-def sections(flat: Sequence[Item], *sizes: int) -> list[list[Item]]:
+def sections[Item](flat: Sequence[Item], *sizes: int) -> list[list[Item]]:
     """Takes a flat list apart again: a part of each size, and then the rest."""
     ends = list(itertools.accumulate(sizes))
     return [list(flat[a:b]) for a, b in zip([0, *ends], [*ends, None], strict=True)]

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from ..tree import fingerprint
 from ._interpret import operation_of
@@ -56,11 +56,10 @@ def operation(eqn: JaxprEqn, rules: set[Hashable]) -> Hashable:
     """Equal for equations that do the same to their operands. Adds their custom derivatives."""
 
     def parameter(value: object) -> Hashable:
-        if isinstance(value, (Jaxpr, ClosedJaxpr)):
-            inner: Any = getattr(value, "jaxpr", value)
-            contents, inner_rules = read_jaxpr(inner)
+        if isinstance(value, Jaxpr):
+            contents, inner_rules = read_jaxpr(value)
             rules.update(inner_rules)
-            return contents, fingerprint(tuple(getattr(value, "consts", ())))
+            return contents, fingerprint(tuple(value.consts))
         if isinstance(value, (tuple, list)):
             return tuple(map(parameter, value))
         # Not by fingerprint: two callbacks that look alike may write to different places.

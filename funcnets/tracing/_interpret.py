@@ -1,17 +1,16 @@
 """Runs a trace equation by equation, for code that gives some of them another meaning."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jaxtyping import Array
 
 Equation = JaxprEqn
 Aval = ShapedArray  # an array's type, as `jax.typeof` gives it
-AnyJaxpr = Jaxpr | ClosedJaxpr
 
 
 class Operation(NamedTuple):
@@ -32,7 +31,8 @@ def operation_of(eqn: JaxprEqn) -> Operation:
             return Operation("remat2", {"prevent_cse": True} | inner.params)  # pyright: ignore
         case "CustomJVPTraced" | "CustomVJPTraced" as name:
             call = inner.params["traced"].jaxpr  # pyright: ignore[reportOptionalMemberAccess]
-            return Operation(f"custom_{name[6:9].lower()}_call", {"call_jaxpr": call})
+            old_name = "custom_jvp_call" if name == "CustomJVPTraced" else "custom_vjp_call"
+            return Operation(old_name, {"call_jaxpr": call})
     return Operation(eqn.primitive.name, eqn.params)
 
 
@@ -44,14 +44,13 @@ def bind(eqn: JaxprEqn, *args: Any) -> list[Any]:
 
 
 def interpret(
-    jaxpr: AnyJaxpr,
+    jaxpr: Jaxpr,
     args: Sequence[object],
     run: Callable[..., Any],
     constant: Callable[..., object] = lambda x, _: x,
 ) -> list[Any]:
     """Evaluates a jaxpr with `run(eqn, *operands)`, and `constant(value, type)` for constants."""
-    consts, jaxpr = getattr(jaxpr, "consts", ()), cast(Jaxpr, getattr(jaxpr, "jaxpr", jaxpr))
-    values = {v: constant(x, v.aval) for v, x in zip(jaxpr.constvars, consts, strict=True)}
+    values = {v: constant(x, v.aval) for v, x in zip(jaxpr.constvars, jaxpr.consts, strict=True)}
     values.update(zip(jaxpr.invars, args, strict=True))
     read = lambda v: constant(v.val, v.aval) if isinstance(v, Literal) else values[v]
     for eqn in jaxpr.eqns:
@@ -62,7 +61,6 @@ def interpret(
 def scan_sizes(scan: JaxprEqn) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are its carry."""
     body = scan.params["jaxpr"]
-    body = getattr(body, "jaxpr", body)
     unsliced = lambda *vs: sum(v.aval.ndim == w.aval.ndim for v, w in zip(*vs, strict=True))
     n_carry = unsliced(scan.outvars, body.outvars)
     return unsliced(scan.invars, body.invars) - n_carry, n_carry

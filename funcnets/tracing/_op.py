@@ -1,8 +1,8 @@
 """One JAX primitive, for operations that bring their own rules for `jvp`, `vmap` and transposing.
 
 JAX's decorators each give up something that a loop needs. `jax.custom_vjp` loses forward mode,
-`custom_vmap` has no reverse mode, and before jax 0.12 a `custom_jvp` inside `lax.scan` is dropped
-at second order. An `Op` holds all its rules as Python functions, and the one primitive calls them:
+and `custom_vmap` has no reverse mode. An `Op` holds all its rules as Python functions, and the one
+primitive calls them:
 
     double = Op(lambda x: [2 * x], [jax.typeof(x)], None, "double", jvp=jvp_of(lambda x: [2 * x]))
     (y,) = double(x)
@@ -24,6 +24,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Jaxpr, Primitive, no_effects, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
@@ -76,9 +77,7 @@ class Op:
     source: Jaxpr | None
     settings: Hashable
     jvp: JVP | None = None
-    batch: Callable[[MappedAxis, Arrays, InAxes], tuple[Arrays, InAxes]] | None = (
-        None  # default: map it
-    )
+    batch: Callable[[MappedAxis, Arrays, InAxes], tuple[Arrays, InAxes]] | None = None
     transpose: Callable[[Sparse, Sparse], Sparse] | None = None
     run_example: Callable[..., Arrays] | None = None  # what to map, if not `run`
     # In place of `jvp`: an equal function to differentiate. It is mapped first, since a `cond` that
@@ -210,7 +209,7 @@ def _types(*_: object, op: Op, **__: object) -> tuple[object, object]:
 
 
 def _jvp(primals: Any, tangents: Any, *, op: Op, **_: object) -> tuple[Arrays, list[object]]:
-    tangents = [None if _is_zero(t) else t for t in tangents]
+    tangents = [None if is_zero(t) else t for t in tangents]
     rule = _rule_for(op, op.smooth) if op.smooth else op.jvp
     if all(t is None for t in tangents) or rule is None:
         outs = op(*primals)
@@ -236,12 +235,8 @@ def _rule_for(op: Op, smooth: Callable[..., Arrays]) -> JVP:
         def transpose(args: Sparse, cotangents: Sparse) -> Sparse:
             given = (zeros(t) if c is None else c for t, c in zip(types, cotangents, strict=True))
             pulled = jax.vjp(at(args[:n]), *select(args[:n], moving))[1](list(given))
-            return (
-                [None] * n
-                + [  # pyright: ignore[reportReturnType]
-                    c if t is None else None for t, c in zip(args[n:], pulled, strict=True)
-                ]
-            )
+            of_tangents = (c if t is None else None for t, c in zip(args[n:], pulled, strict=True))
+            return [*[None] * n, *of_tangents]
 
         types, settings = [t.to_tangent_aval() for t in op.out_types], (op.settings, *moving)
         linear = Op(push, types, op.source, settings, transpose=transpose, smooth=push)
@@ -253,7 +248,7 @@ def _rule_for(op: Op, smooth: Callable[..., Arrays]) -> JVP:
 def _transpose(cotangents: Any, *args: Any, op: Op, **_: Any) -> Sparse:
     assert op.transpose is not None
     known = [None if ad.is_undefined_primal(x) else x for x in args]
-    return op.transpose(known, [None if _is_zero(c) else c for c in cotangents])
+    return op.transpose(known, [None if is_zero(c) else c for c in cotangents])
 
 
 def _batch(data: Any, args: Any, dims: Any, *, op: Op, **_: object) -> tuple[Arrays, Any]:
@@ -269,8 +264,8 @@ def _batch(data: Any, args: Any, dims: Any, *, op: Op, **_: object) -> tuple[Arr
     return op.mapped(axis, axes)(*args), [0] * len(op.out_types)
 
 
-def _is_zero(x: Any) -> bool:
-    return isinstance(x, ad.Zero) or jax.typeof(x).dtype == jax.dtypes.float0
+def is_zero(x: Any) -> bool:
+    return isinstance(x, (ad.Zero, SymbolicZero)) or jax.typeof(x).dtype == jax.dtypes.float0
 
 
 op_p.def_impl(_run_now)

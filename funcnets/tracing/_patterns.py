@@ -4,7 +4,6 @@ Each function here says what it makes of a primitive that it does not know. That
 answer that costs time or raises an error, and never one that changes a result.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -17,10 +16,17 @@ from ._program import Program
 _CALLS = {"closed_call", "jit", "remat2", "scan", "shard_map", *CUSTOM_DERIVATIVES}
 _PASS_THROUGH = _CALLS | {"copy", "name", "reshard", "sharding_constraint", "transpose"}
 # JAX's own primitives that it does not list, and ours.
-_UNLISTED = {"funcnets", "custom_linear_solve", "device_put", "optimization_barrier", "split"}
-_UNLISTED |= {"one_minus_square", "platform_index", "stack", "stop_gradient", "tile", "unstack"}
+_UNLISTED = {
+    "funcnets",
+    "optimization_barrier",
+    "platform_index",
+    "split",
+    "stack",
+    "tile",
+    "unstack",
+}
 _UNLISTED |= {"dot_product_attention_fwd_wrapper"}  # cuDNN
-_UNLISTED |= {"custom_vmap_call", "linear_call", "random_unwrap", "random_wrap", "square"}
+_UNLISTED |= {"custom_vmap_call", "linear_call", "random_unwrap", "random_wrap"}
 _KNOWN = {p.name for p in vars(primitives).values() if isinstance(p, Primitive)}
 _KNOWN |= _PASS_THROUGH | _UNLISTED
 
@@ -108,10 +114,6 @@ def overwrites(program: Program) -> dict[int, Overwrite]:
     return {k: writes[v] for k, v in outputs if isinstance(v, Var) and v in writes}
 
 
-def also_giving(program: Program, parts: Sequence[Var | Literal]) -> Program:
-    return Program(program.jaxpr.replace(outvars=[*program.jaxpr.outvars, *parts]))
-
-
 def scalars_in(program: Program) -> Program:
     """Gives the floats that it computes from scalar inputs alone, such as a schedule's rate."""
     jaxpr = program.jaxpr
@@ -119,7 +121,7 @@ def scalars_in(program: Program) -> Program:
         isinstance(t, Aval) and not t.shape and jnp.issubdtype(t.dtype, jnp.inexact)
     )
     found = [v for eqn in jaxpr.eqns for v in eqn.outvars if is_float(v.aval)]
-    every = Program(jaxpr.replace(outvars=found))
+    every = program.giving(found)
     from_arrays = every.reached([bool(t.shape) for t in program.in_types])
     part, taken = every.only([not x for x in from_arrays], effects=False)
     inputs = iter(part.jaxpr.invars)

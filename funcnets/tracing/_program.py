@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -85,7 +85,7 @@ class Program:
 
     def _traced_again(self) -> "Program":
         """So that it lists only its own effects."""
-        return trace(lambda *args: (self(*args), None), *self.in_types).program
+        return program_of(self, *self.in_types)
 
     def equations(self) -> Iterator[JaxprEqn]:
         """All of them, at any depth."""
@@ -125,16 +125,13 @@ class Program:
         return (computation, fingerprint(consts)) if inner_rules <= rules else object()
 
 
-Extra = TypeVar("Extra")
-
-
-class Trace(NamedTuple, Generic[Extra]):
+class Trace[Extra](NamedTuple):
     program: Program
     consts: list[Array]  # what the function closed over, which the program takes first
     extra: Extra
 
 
-def trace(f: Callable[..., tuple[Sequence[object], Extra]], *args: PyTree) -> Trace[Extra]:
+def trace[Extra](f: Callable[..., tuple[Sequence[object], Extra]], *args: PyTree) -> Trace[Extra]:
     """Traces `f(*args) -> (arrays, extra)`, on arrays or on their types."""
     extras = []
 
@@ -144,8 +141,12 @@ def trace(f: Callable[..., tuple[Sequence[object], Extra]], *args: PyTree) -> Tr
         return arrays
 
     closed = jax.make_jaxpr(body)(*args)
-    jaxpr = closed.jaxpr
-    jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+    jaxpr = closed.replace(constvars=[], invars=[*closed.constvars, *closed.invars])
     # While its stand-in for a NumPy array lives, JAX reuses it, and misses changes made in place.
     consts: list[Any] = [np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts]
     return Trace(Program(jaxpr), consts, extras[0])
+
+
+def program_of(f: Callable[..., Sequence[object]], *args: PyTree) -> Program:
+    """Traces `f(*args) -> arrays`, where the arrays that `f` closes over are not needed."""
+    return trace(lambda *args: (f(*args), None), *args).program

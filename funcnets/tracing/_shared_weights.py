@@ -8,14 +8,14 @@ other operand, `h[t]`. Each product gets a *probe*: an input that adds nothing t
 whose tangent is `h[t] @ tangent_of_matrix`, for all steps at once. JAX transposes that into
 `h.T @ cotangent`. It holds that:
 
-- The value is the plain loop's, and so is any derivative for which JAX drops the rule.
+- The value is the plain loop's, so a reader of the trace may drop the rule.
 - Nothing is detached, so the rule can be differentiated again.
 - A product that is not found here keeps its usual gradient.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +24,9 @@ from jaxtyping import Array
 
 from ..tree import is_symbolic
 from ._arrays import Arrays, Sparse, replace, sections, select, size_in_bytes
-from ._interpret import AnyJaxpr, Aval, Equation, bind, interpret, operation_of
-from ._op import Op, jvp_of, linearize, suits_op
-from ._program import Program, trace
+from ._interpret import Aval, Equation, Jaxpr, bind, interpret, operation_of
+from ._op import Op, is_zero, jvp_of, linearize, suits_op
+from ._program import Program, program_of
 
 FEWEST_STEPS = 4
 SMALLEST_MATRIX = 128 * 128  # a smaller sum stays in the cache
@@ -37,16 +37,21 @@ MOST_BYTES = 2**28  # of operands and probes, for all steps
 Loop = Callable[[Program, Arrays, Arrays, Arrays], Arrays]
 
 
+class _Types(NamedTuple):
+    matrix: Aval
+    operand: Aval
+    result: Aval
+
+
 class _Product(NamedTuple):
     """Of a matrix that is the same in every step, and an operand that is not."""
 
     eqn: Equation
     side: int  # which operand the matrix is
 
-    def types(self) -> tuple[Aval, Aval, Aval]:
-        """Of the matrix, the other operand and the result."""
+    def types(self) -> _Types:
         variables = self.eqn.invars[self.side], self.eqn.invars[1 - self.side], *self.eqn.outvars
-        return cast(Any, tuple(v.aval for v in variables))
+        return _Types._make(v.aval for v in variables)
 
     def __call__(self, matrix: Array, operand: Array) -> Array:
         return bind(self.eqn, *((operand, matrix) if self.side else (matrix, operand)))[0]
@@ -74,7 +79,7 @@ def sharing_weights(
     """`loop(step, consts, carry, xs)`."""
     products = _products(step, len(consts), length)
     # Under this flag, JAX fills in the cotangents of unused outputs, and `0 * inf` is NaN.
-    fills_in = jax.config.values.get("jax_custom_jvp3")
+    fills_in = jax.config.values["jax_custom_jvp3"]
     if fills_in or not (products and suits_op([*consts, *carry, *xs])):
         return loop(step, consts, carry, xs)
     sizes = len(consts), len(carry)
@@ -84,7 +89,7 @@ def sharing_weights(
         return loop(step, *sections(arrays, *sizes))
 
     def rule(primals: Any, tangents: Any) -> tuple[Arrays, list[Any]]:
-        tangents = [None if _is_zero(t) else t for t in tangents]
+        tangents = [None if is_zero(t) else t for t in tangents]
         outs, tangents = _jvp(loop, step, products, length, sizes, primals, tangents)
         zero = lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval())
         return outs, [zero(x) if t is None else t for x, t in zip(outs, tangents, strict=True)]
@@ -93,15 +98,11 @@ def sharing_weights(
     return funcnets_shared_weights(*consts, *carry, *xs)
 
 
-def plain_loop_in(eqn: Equation) -> AnyJaxpr | None:
+def plain_loop_in(eqn: Equation) -> Jaxpr | None:
     """The loop without its rule, if this is a call that `sharing_weights` made."""
     called = operation_of(eqn).params.get("call_jaxpr")
-    name = called and getattr(called, "jaxpr", called).debug_info.func_name
+    name = called and called.debug_info.func_name
     return called if name == "funcnets_shared_weights" else None
-
-
-def _is_zero(tangent: Any) -> bool:
-    return isinstance(tangent, SymbolicZero) or tangent.dtype == jax.dtypes.float0
 
 
 def _products(step: Program, n_consts: int, length: int) -> list[_Product]:
@@ -113,7 +114,8 @@ def _products(step: Program, n_consts: int, length: int) -> list[_Product]:
     sides = zip(dots, operands[::2], operands[1::2], strict=True)
     shared = (_Product(eqn, int(left)) for eqn, left, right in sides if left != right)
     products = [product for product in shared if product.gains()]
-    stored = length * size_in_bytes(t for product in products for t in product.types()[1:])
+    kinds = [product.types() for product in products]
+    stored = length * size_in_bytes(t for kind in kinds for t in (kind.operand, kind.result))
     return products if stored <= MOST_BYTES else []
 
 
@@ -136,7 +138,7 @@ def _jvp(
     products, matrices = select(products, trained), select(matrices, trained)
 
     probed, moving = _probed(step, products), [t is not None for t in tangents]
-    results = (product.types()[2] for product in products)
+    results = (product.types().result for product in products)
     probes = [jnp.zeros((length, *kind.shape), kind.dtype) for kind in results]
 
     def probed_loop(*arrays: Array) -> tuple[Arrays, Arrays]:
@@ -156,7 +158,7 @@ def _probed(step: Program, products: list[_Product]) -> Program:
     """It takes the matrices first and the probes before the position, and adds the operands."""
     n, place = len(products), {id(product.eqn): k for k, product in enumerate(products)}
 
-    def probed(*arrays: Array) -> tuple[Arrays, None]:
+    def probed(*arrays: Array) -> Arrays:
         matrices, args, probes, position = sections(arrays, n, len(step.in_types) - 1, n)
         operands: Arrays = []
 
@@ -167,11 +169,12 @@ def _probed(step: Program, products: list[_Product]) -> Program:
             return _with_tangent_of(products[k](matrices[k], operands[-1]), probes[k])
 
         outs = interpret(step.jaxpr, [*args, *position], run)
-        return [*outs, *operands], None
+        return [*outs, *operands]
 
     *types, position = step.in_types
-    matrices, probes = ([product.types()[i] for product in products] for i in (0, 2))
-    return trace(probed, *matrices, *types, *probes, position).program
+    kinds = [product.types() for product in products]
+    matrices, probes = [kind.matrix for kind in kinds], [kind.result for kind in kinds]
+    return program_of(probed, *matrices, *types, *probes, position)
 
 
 def _with_tangent_of(y: Array, probe: Array) -> Arrays:

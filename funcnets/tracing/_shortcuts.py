@@ -17,7 +17,7 @@ from ..tree import is_traced
 from ._arrays import Arrays, detach, sections
 from ._interpret import Equation, bind, interpret
 from ._op import Op, batch_max, op_p
-from ._program import Program, trace
+from ._program import Program, program_of
 
 Way = Callable[..., Arrays]
 
@@ -28,7 +28,7 @@ def by_shortcut(
     """`ways[which](*arrays)`. Any later way must hold too. `settings` must determine them all."""
     if not is_traced(which):
         return ways[int(which)](*arrays)  # pyright: ignore[reportArgumentType]
-    types = trace(lambda *arrays: (ways[0](*arrays), None), *arrays).program.out_types
+    types = program_of(ways[0], *arrays).out_types
     return _switch(ways, ways[-1], types, settings)(batch_max(which), *arrays)  # pyright: ignore
 
 
@@ -52,7 +52,7 @@ def slicing_late(step: Program, xs: Arrays) -> tuple[Program, tuple[int, ...]]:
     if not whole:
         return step, ()
 
-    def late(*args: Array) -> tuple[Arrays, None]:
+    def late(*args: Array) -> Arrays:
         stacks, args = sections(args, len(whole))  # pyright: ignore[reportAssignmentType]
         # The slices stay among the operands, unread, so that derivatives are theirs.
         stack_of = dict(zip(whole, map(detach, stacks), strict=True))
@@ -64,9 +64,9 @@ def slicing_late(step: Program, xs: Arrays) -> tuple[Program, tuple[int, ...]]:
             op = _from_stacks(eqn.params["op"], len(operands) - 1, tuple(own))
             return op(*operands, *own.values(), args[-1])
 
-        return interpret(step.jaxpr, args, run), None
+        return interpret(step.jaxpr, args, run)
 
-    return trace(late, *(jax.typeof(xs[j]) for j in whole), *step.in_types).program, whole
+    return program_of(late, *(jax.typeof(xs[j]) for j in whole), *step.in_types), whole
 
 
 def _from_stacks(op: Op, n: int, sliced: tuple[int, ...]) -> Op:

@@ -34,7 +34,7 @@ def run_with_fused_bits(jaxpr: Jaxpr, *arrays: object) -> list[Array]:
 def _run(eqn: JaxprEqn, *args: Any) -> list[Array]:
     primitive, params = eqn.primitive, eqn.params
     if primitive is primitives.jit_p and not params["jaxpr"].consts:
-        return run_with_fused_bits(params["jaxpr"].jaxpr, *args)
+        return run_with_fused_bits(params["jaxpr"], *args)
     draws = primitive is primitives.random_bits_p and params["bit_width"] == 32
     if (
         (draws or primitive is primitives.random_split_p)

@@ -6,14 +6,12 @@ such a step and that nobody has been given since. Any other is copied first.
 
 import weakref
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from jaxtyping import Array
 
 from ..tracing import Arrays
 from ..tree import copy_array
-
-Returned = TypeVar("Returned")
 
 
 class Access(NamedTuple):
@@ -47,7 +45,7 @@ class Buffers:
         self._end_loan()
         return list(self.peek())
 
-    def lend(self, use: Callable[["Buffers"], Returned]) -> Returned:
+    def lend[Returned](self, use: Callable[["Buffers"], Returned]) -> Returned:
         """`use(equal buffers)`, which shares the arrays only if it takes them, or keeps those."""
         loan = Buffers(self.peek())
         loan._lender, still_there = self, weakref.ref(loan)
@@ -62,7 +60,7 @@ class Buffers:
         if self._lender is not None:
             self._lender._own, self._lender = frozenset(), None
 
-    def advance(
+    def advance[Returned](
         self, access: Access, call: Callable[..., tuple[Arrays, Returned]], *inputs: object
     ) -> tuple["Buffers", Returned]:
         """The arrays after `call(changed, read, *inputs)`, and its other result."""

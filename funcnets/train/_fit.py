@@ -11,14 +11,17 @@ from tqdm.auto import tqdm
 from ..checkpoint import RunFiles
 from ..engine import check_count
 from ..tracing import is_transformed
+from ._core import Core
 from ._history import History
 from ._keeping import FitOptions, Keeper
-from ._run import Run, Trained
+from ._run import Run
 from ._signals import Signals
 from .batches import Feed, Origin, check_batches
 
 
-def fit(trainer: Trained, batches: Origin, steps: int | None, options: FitOptions) -> Trained:
+def fit[Trained: Core](
+    trainer: Trained, batches: Origin, steps: int | None, options: FitOptions
+) -> Trained:
     if is_transformed():
         raise TypeError(
             "`fit` cannot run under a JAX transform. Call `step` inside `fn.fold` there."

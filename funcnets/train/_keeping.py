@@ -45,10 +45,10 @@ class FitOptions(NamedTuple):
 class Keeper:
     """Validates a run, and saves it."""
 
-    def __init__(self, options: FitOptions, files: RunFiles | None, calls: list[Rows]):
-        self.options, self.files, self.calls = options, files, calls
+    def __init__(self, options: FitOptions, files: RunFiles | None, history_rows: list[Rows]):
+        self.options, self.files, self.history_rows = options, files, history_rows
         self.metric = PREFIX + (options.keep_best if isinstance(options.keep_best, str) else "loss")
-        earlier = (x for _, rows in calls for x in rows.get(self.metric, ()))
+        earlier = (x for _, rows in history_rows for x in rows.get(self.metric, ()))
         self.best = min((x for x in earlier if not np.isnan(x)), default=np.inf)
 
     def validate(self, trainer: Core) -> dict[str, float]:
@@ -59,15 +59,15 @@ class Keeper:
             raise ValueError(
                 f"`keep_best` needs the metric {self.metric!r}, but has {list(scores)}."
             )
-        steps, rows = self.calls[-1]
+        steps, rows = self.history_rows[-1]
         last = {name: np.append(np.full(steps - 1, np.nan), x) for name, x in scores.items()}
-        self.calls[-1] = Rows(steps, rows | last)
+        self.history_rows[-1] = Rows(steps, rows | last)
         return scores
 
     def is_best(self) -> bool:
         """Whether the last step's score is the lowest so far."""
-        if not (self.options.keep_best and self.calls):
+        if not (self.options.keep_best and self.history_rows):
             return False
-        score = self.calls[-1].metrics.get(self.metric, [np.nan])[-1]
+        score = self.history_rows[-1].metrics.get(self.metric, [np.nan])[-1]
         self.best = min(self.best, score)
         return bool(score == self.best)

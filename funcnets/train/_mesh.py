@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -17,11 +17,10 @@ from ..checkpoint import Named, named_arrays
 from ..containers import survey
 from ..tree import KeyPath, axes_dividing, is_array, is_traced, named_sharding, put, put_share
 
-Tree = TypeVar("Tree")
 AxisNames = str | Sequence[str]
 
 
-def shard(
+def shard[Tree](
     tree: Tree,
     mesh: Mesh,
     axis: AxisNames | None = None,

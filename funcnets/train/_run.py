@@ -15,7 +15,7 @@ import itertools
 import sys
 import time
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -36,7 +36,6 @@ from ._signals import Signals
 from .batches import Batch, Feed, as_arguments
 from .step import Guard, scalars
 
-Trained = TypeVar("Trained", bound=Core)
 SECONDS_PER_CALL = 0.1  # so that the progress bar moves, and Ctrl-C is heard
 
 
@@ -51,14 +50,14 @@ class _Call(NamedTuple):
     before: Core | None  # the trainer, unless the call has overwritten it
 
 
-class Run(Generic[Trained]):
+class Run[Trained: Core]:
     """Queues batches of one kind, and takes their steps in one call while it queues the next."""
 
     def __init__(
         self, trainer: Trained, feed: Feed, keeper: Keeper, first: int, bar: tqdm, signals: Signals
     ):
         self.feed, self.keeper, self.bar, self.signals = feed, keeper, bar, signals
-        self.options, self.calls, self.first = keeper.options, keeper.calls, first
+        self.options, self.history_rows, self.first = keeper.options, keeper.history_rows, first
         self.trainer, self.setup = trainer, trainer._setup
         self.steps = self.saved = trainer._steps()  # that are known to be done
         self.lead = feed.taken - self.steps  # which grows by the batches that fail
@@ -122,7 +121,7 @@ class Run(Generic[Trained]):
 
     def _history(self) -> History:
         loader = self.feed.states.get(self.steps + self.lead)
-        return History(self.calls, len(self.calls), self.first, loader)
+        return History(self.history_rows, len(self.history_rows), self.first, loader)
 
     def _keep_best(self) -> None:
         if self.keeper.is_best() and self.keeper.files:
@@ -250,7 +249,7 @@ class Run(Generic[Trained]):
         if done:
             self.trainer, self.metrics = after, lambda: metrics_of(done - 1)
             rows = scalars(metrics_of(slice(done)), (done,))
-            self.calls.append(Rows(done, rows))
+            self.history_rows.append(Rows(done, rows))
             self.steps += done
             self.feed.forget_before(self.steps + self.lead)
             self.bar.set_postfix_str(f"loss={rows['loss'][-1]:.4g}", refresh=False)

@@ -193,9 +193,10 @@ class Setup:
         self, mode: Mode, traced: TracedStep, arrays: Arrays, batch: Batch, text: frozenset[int]
     ) -> Compiled:
         executable = compile_step(traced, mode, self.donate, arrays, batch.data)
-        for i in (i for i in executable.data_read if not fits_32_bits(batch.data[i])):
+        if too_wide := [i for i in executable.data_read if not fits_32_bits(batch.data[i])]:
+            place = show_place(batch.places[too_wide[0]])
             raise OverflowError(
-                f"{show_place(batch.places[i])} holds integers that need more than 32 bits, which "
+                f"{place} holds integers that need more than 32 bits, which "
                 "JAX would wrap around. Convert them in the loader, or turn on `jax_enable_x64`."
             )
         if self.explain:

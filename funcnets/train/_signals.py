@@ -9,12 +9,11 @@ import itertools
 import signal
 import threading
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import jax
 from jax.experimental.multihost_utils import reached_preemption_sync_point
 
-Result = TypeVar("Result")
 _STEPS = itertools.count()  # JAX wants one count for the whole process, with no gaps
 
 
@@ -48,7 +47,7 @@ class Signals:
         self._held = {n: frame for n, frame in self._held.items() if n not in self._raised}
         self.deliver()
 
-    def during(self, f: Callable[..., Result], *args: object) -> Result:
+    def during[Result](self, f: Callable[..., Result], *args: object) -> Result:
         """`f(*args)`, which a signal may interrupt."""
         self._is_open = True
         try:

@@ -1,6 +1,6 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -37,11 +37,9 @@ from ._mesh import automatic, checked_axes, mesh_of, sharding_on, split_like
 from ._setup import Setup
 from .step import Method
 
-Model = TypeVar("Model")
-
 
 @jax.tree_util.register_pytree_node_class
-class Trainer(Core, Generic[Model]):
+class Trainer[Model](Core):
     """Trains any model with any Optax optimiser.
 
     `step` equals this, with lists for the stacks and dicts for the banks:

@@ -2,16 +2,13 @@
 
 import abc
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 from jaxtyping import Array, PyTree
 
 from ._fingerprint import fingerprint
-
-_Module = TypeVar("_Module", bound=eqx.Module)
-_Class = TypeVar("_Class", bound=type)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -130,7 +127,7 @@ def unwrap(x: Any) -> Any:
     return x.value if isinstance(x, Fixed) else x
 
 
-def converts(name: str, convert: Callable[[Any], Any]) -> Callable[[_Class], _Class]:
+def converts[Class: type](name: str, convert: Callable[[Any], Any]) -> Callable[[Class], Class]:
     """Gives a module's field a converter that also runs on what `eqx.tree_at` puts there.
 
     Equinox's own `converter=` runs only after `__init__`.
@@ -140,14 +137,14 @@ def converts(name: str, convert: Callable[[Any], Any]) -> Callable[[_Class], _Cl
         def __set__(self, module: Any, value: Any) -> None:
             module.__dict__[name] = convert(value)
 
-    def decorate(cls: _Class) -> _Class:
+    def decorate(cls: Class) -> Class:
         setattr(cls, name, Setter())
         return cls
 
     return decorate
 
 
-def assembled(cls: type[_Module], **fields: object) -> _Module:
+def assembled[Module: eqx.Module](cls: type[Module], **fields: object) -> Module:
     """A module with these fields, without its `__init__`."""
     module = object.__new__(cls)
     for name, value in fields.items():

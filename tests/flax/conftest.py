@@ -1,7 +1,6 @@
+import flax.nnx
 import jax
 import pytest
-
-from ..reference import import_nnx
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -12,4 +11,4 @@ def _flax_promotes_ranks():
 
 @pytest.fixture
 def nnx():
-    return import_nnx()
+    return flax.nnx

@@ -72,8 +72,7 @@ def test_gradients_inside_and_outside_checkify(name):
     error, inside = jax.jit(checkify.checkify(jax.grad(run)))(8.0, 2)
     outside = jax.jit(jax.grad(lambda x, n: checkify.checkify(run)(x, n)[1]))(8.0, 2)
     assert inside == outside == 4 * 8**3
-    if name != "valid" or jax.__version_info__ >= (0, 12):  # before, `lax.scan` drops it too
-        assert "too large" in error.get()
+    assert "too large" in error.get()
 
 
 @pytest.mark.parametrize("name", ["valid", "count", "while"])

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -14,7 +15,7 @@ from funcnets.testing import assert_close
 from funcnets.testing._tiles import Attending, attendings, attention, attention_pair
 
 from .. import strategies as some
-from ..reference import KEY, import_nnx, normal, scratch_bytes
+from ..reference import KEY, normal, scratch_bytes
 
 
 @pytest.fixture(scope="module", params=["tiles", "at once"])
@@ -97,7 +98,7 @@ def test_packed_sequences_are_as_if_apart(how):
 
 
 def test_normalize_qk_is_flaxs():
-    nnx, x = import_nnx(), normal(0, 2, 5, 8)
+    x = normal(0, 2, 5, 8)
     twin = nnx.MultiHeadAttention(2, 8, normalize_qk=True, decode=False, rngs=nnx.Rngs(0))
     twin.query_ln.scale[...] = normal(1, 4)
     ours = fn.flax.port(fn.nn.MultiHeadAttention(2, 8, normalize_qk=True, key=KEY), twin)

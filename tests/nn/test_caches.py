@@ -153,7 +153,7 @@ def test_a_token_copies_no_more_than_its_own_layers_cache(window, lengths, monke
 def test_the_branches_get_all_layers_caches_and_not_a_copy_of_one():
     stack = layers()
     traced = jax.jit(lambda *args: stack.thread(*args)).trace(jnp.ones((1, 8)), empty(stack))
-    [op] = [e for e in fn.tracing.Program(traced.jaxpr.jaxpr).equations() if "op" in e.params][1:]
+    [op] = [e for e in fn.tracing.Program(traced.jaxpr).equations() if "op" in e.params][1:]
     assert (2, 1, ROOM, 4) in [v.aval.shape for v in op.invars]
 
 

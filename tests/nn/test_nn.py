@@ -353,3 +353,11 @@ def test_an_int_kernel_size_is_refused_for_images(kind):
     with pytest.raises(ValueError, match=r"For images, write `\(3, 3\)`"):
         make(3)(images)
     assert_close(make((3,))(images)[0], make(3)(images[0]))
+
+
+def test_two_caches_and_an_axis_out_of_range_are_refused():
+    attention, x = fn.nn.MultiHeadAttention(2, 4, key=jax.random.key(0)), jnp.ones((1, 3, 4))
+    with pytest.raises(TypeError, match="Pass only one"):
+        attention(x, attention.init_cache(x.shape), cache=attention.init_cache(x.shape))
+    with pytest.raises(ValueError, match="reduction_axes"):
+        fn.nn.GroupNorm(4, 2, reduction_axes=(5, -1))(x)

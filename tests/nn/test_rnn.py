@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import funcnets as fn
 from funcnets.testing import assert_close
 
-from ..reference import KEY, import_nnx, normal
+from ..reference import KEY, normal
 
 TIME = 4
 
@@ -88,7 +89,6 @@ def test_a_subclass_of_our_cell_keeps_its_own_call():
 def test_wrapped_flax_cells(name):
     x, lengths = normal(0, 2, TIME, *[5] * (name == "ConvLSTM"), 3), jnp.array([TIME, 2])
     if name == "NNX":
-        nnx = import_nnx()
         cell = nnx.GRUCell(3, 2, rngs=nnx.Rngs(0))
         expected, wrapped = nnx.RNN(cell, rngs=nnx.Rngs(0))(x), fn.flax.wrap(cell)
     else:

@@ -3,14 +3,13 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from hypothesis import strategies as st
 
 from benchmarks.weights import by_name
 from funcnets.testing import assert_close
 
-from ..reference import import_nnx, normal
-
-nnx = import_nnx()
+from ..reference import normal
 
 batches = st.sampled_from([(), (2,), (2, 3)])
 floats = st.sampled_from([jnp.float32, jnp.float32, jnp.bfloat16])

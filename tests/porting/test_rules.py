@@ -6,11 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from flax import nnx
 
 import funcnets as fn
 from funcnets.testing import assert_close
 
-from ..reference import KEY, import_nnx, normal
+from ..reference import KEY, normal
 
 X = normal(0, 5, 8)
 TORCH = {"kernel": ("weight", np.transpose)}
@@ -70,7 +71,6 @@ def test_linens_gru_goes_native_and_trains_alike():
 
 
 def test_nnxs_fused_lstm():
-    nnx = import_nnx()
     cell, carry = nnx.OptimizedLSTMCell(8, 3, rngs=nnx.Rngs(0)), (X[:, :3], X[:, 3:6])
     rules = {("ii", "if_", "ig", "io"): "dense_i", ("hi", "hf", "hg", "ho"): "dense_h"}
     assert_close(fn.flax.port(fn.nn.LSTMCell(8, 3, key=KEY), cell, rules)(carry, X), cell(carry, X))
@@ -139,3 +139,10 @@ def test_a_function_does_not_round_as_a_narrow_checkpoint_does():
 def test_our_own_file_ports_without_its_settings(tmp_path):
     fn.save(tmp_path / "file", layer := attention(KEY))
     assert_close(fn.port(attention(jax.random.key(1)), tmp_path / "file"), layer, 1e-30)
+
+
+def test_only_a_dropout_rate_is_left_out():
+    like = {"learning_rate": {"value": jnp.zeros(2)}, "drop": fn.nn.Dropout(0.5), "w": jnp.zeros(2)}
+    ported = fn.port(like, {"learning_rate.value": np.ones(2), "w": np.ones(2)})
+    assert ported["learning_rate"]["value"].tolist() == [1, 1]
+    assert "missing: learning_rate.value" in lines_of(like, {"w": np.ones(2)}, {})[0]

@@ -31,7 +31,7 @@ def test_derivatives_equal_those_of_the_python_loop(case):
     PROPERTIES["shared_weights"].check(case, jnp.float32)
 
 
-@pytest.mark.skipif(bool(jax.config.values.get("jax_custom_jvp3")), reason="the rule is off")
+@pytest.mark.skipif(jax.config.values["jax_custom_jvp3"], reason="the rule is off")
 def test_only_a_small_batch_without_remat_leaves_the_product_for_afterwards():
     assert not sums_in_a_loop(loss)
     assert sums_in_a_loop(lambda w: loss(w, remat=True))

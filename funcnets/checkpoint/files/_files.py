@@ -85,7 +85,7 @@ def damaged(path: object) -> Iterator[None]:
     """Around the reading of a file that is known to be of the right kind."""
     try:
         yield
-    except (OSError, MemoryError):
+    except OSError, MemoryError:
         raise
     except Exception as error:
         raise ValueError(

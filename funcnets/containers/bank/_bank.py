@@ -1,5 +1,5 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -15,11 +15,10 @@ from ._groups import Groups, members_of
 from ._padding import mask_padding
 from ._routing import call_each
 
-Entry = TypeVar("Entry")
 BankIndex = str | Id | Int[ArrayLike, "..."]
 
 
-class Bank(eqx.Module, Generic[Entry]):
+class Bank[Entry](eqx.Module):
     """Named modules, one of which each call picks. It behaves like this dict:
 
         {name: make(key_for(name)) for name in names}
@@ -312,7 +311,7 @@ def _check_dict(entries: Any) -> Mapping[str, Any]:
     return entries
 
 
-def groups_of(bank: Bank[Entry]) -> tuple[Stack[Entry], ...]:
+def groups_of[Entry](bank: Bank[Entry]) -> tuple[Stack[Entry], ...]:
     """A Stack for each shape of entry."""
     return bank._groups
 

@@ -1,7 +1,7 @@
 """`container.at[index].set(value)`."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -24,10 +24,8 @@ from ...tree import (
     zip_leaves,
 )
 
-Edited = TypeVar("Edited")
 
-
-class Editor(Generic[Edited]):
+class Editor[Edited]:
     """The object behind `container.at`."""
 
     def __init__(self, replace: Callable[[Any, Any], Edited], index: object = None):

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, overload
 
 import equinox as eqx
 import jax
@@ -56,11 +56,9 @@ from ._calls import (
 )
 from ._edit import Editor, with_layer
 
-Layer = TypeVar("Layer")
-
 
 @converts("_layers", hide_flags)
-class Stack(Stacked, Generic[Layer]):
+class Stack[Layer](Stacked):
     """`n` layers of one kind, which compile as one. It behaves like this list:
 
         [make(k) for k in jax.random.split(key, n)]

@@ -1,6 +1,6 @@
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -32,14 +32,13 @@ from ...tree import choose, fingerprint, is_traced
 from ..while_loop import Result, check_cap, trace_stages
 from ._solvers import Anderson, Noise, Solver, largest
 
-Point = TypeVar("Point")
 _UNSURE = (
     "A leaf of `fn.fixed_point`'s state goes only through primitives that funcnets does not know, "
     "so it may be an input that `f` passes on. Close over it, or put `init` under `stop_gradient`."
 )
 
 
-def fixed_point(
+def fixed_point[Point](
     f: Callable[[Point], Point],
     init: Point,
     *,

@@ -1,13 +1,11 @@
 """What `while_loop` and `fixed_point` return."""
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from jaxtyping import Array, Bool, Int
 
-Value = TypeVar("Value")
 
-
-class Result(NamedTuple, Generic[Value]):
+class Result[Value](NamedTuple):
     """What a loop that stops on its own returns.
 
     It has the last `value`, the number of `steps` taken, and whether it `converged` before its cap.

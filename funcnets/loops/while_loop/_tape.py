@@ -23,7 +23,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,7 @@ from ...tracing import (
     Program,
     Sparse,
     batch_max,
+    program_of,
     replace,
     sections,
     select,
@@ -52,11 +53,10 @@ _CHUNK_STEPS = 64  # longer chunks replay less, but every call clears a whole ch
 _CHUNK_BYTES = 2**26
 _DEVICE = jax.memory.Space.Device
 
-Item = TypeVar("Item")
 Count = Int[Array, ""]
 
 
-def goes_on(state: Sequence[Item]) -> Item:
+def goes_on[Item](state: Sequence[Item]) -> Item:
     """A loop's state starts with its condition."""
     return state[0]
 
@@ -222,7 +222,7 @@ class _Slots:
 
 def _live(linear: Callable[..., Arrays], types: list[Aval], live: list[bool]) -> list[bool]:
     """Which parts of the state ever have a cotangent. A zero for the rest might meet infinity."""
-    program = trace(lambda *tangents: (linear(*tangents), None), *types).program
+    program = program_of(linear, *types)
     while True:
         _, used = program.only(live, effects=True)
         more = list(map(operator.or_, live, used[len(used) - len(live) :]))

@@ -1,6 +1,6 @@
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -12,11 +12,10 @@ from ...tree import fingerprint, outline
 from ._result import Result
 from ._stages import check_cap, run_stages, trace_stages
 
-Carry = TypeVar("Carry")
 _LEAVES_SHOWN = 4
 
 
-def while_loop(
+def while_loop[Carry](
     cond: Callable[[Carry], Bool[ArrayLike, ""]],
     f: Callable[..., Carry],
     init: Carry,

@@ -14,7 +14,7 @@ from jaxtyping import Array
 from ...tracing import Arrays, select, trace, zeros
 from ...tree import Skeleton, split
 from ._derivatives import Operations
-from ._logits import Heads, Reach
+from ._logits import Dropping, Heads, Reach
 from ._tiles import Tiling
 
 PLATFORM = "cuda"
@@ -40,7 +40,7 @@ def suits_cudnn(reach: Reach, x: Heads) -> bool:
     )
 
 
-def attend_by_cudnn(reach: Reach, x: Heads, dropout: Any) -> Array:
+def attend_by_cudnn(reach: Reach, x: Heads, dropout: Dropping) -> Array:
     arrays, skeleton = split((x, dropout, None))
     return _WithCudnn(reach, skeleton, arrays).attend()(*arrays)[0]
 

@@ -17,7 +17,7 @@ from ...tracing import Arrays, by_shortcut, suits_op
 from ...tree import choose, fingerprint, split
 from ._cache import KVCache, written
 from ._kernels import Operands, attend, one_batch_axis
-from ._logits import Reach
+from ._logits import Dropping, Reach
 from ._tiles import suits_tiles
 
 FEWEST_SLOTS = 128
@@ -28,7 +28,7 @@ def attend_with_cache(
     x: Operands,
     cache: KVCache,
     lengths: Int[Array, "*batch"] | None,
-    dropout: Any,
+    dropout: Dropping,
     key: PRNGKeyArray | None,
     kernel: Callable[..., Array] | None,
 ) -> Float[Array, "batch q heads dim"]:

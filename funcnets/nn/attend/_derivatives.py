@@ -20,11 +20,11 @@ from jaxtyping import Array, PRNGKeyArray
 
 from ...tracing import Arrays, Op, Sparse, replace, sections, select, suits_op
 from ...tree import Skeleton, fingerprint, split
-from ._logits import Heads, Reach
+from ._logits import Dropping, Heads, Reach
 from ._tiles import Tiling
 
 
-def attend_in_tiles(reach: Reach, x: Heads, dropout: Any, key: PRNGKeyArray | None) -> Array:
+def attend_in_tiles(reach: Reach, x: Heads, dropout: Dropping, key: PRNGKeyArray | None) -> Array:
     """Equals `attend_at_once`, but for the numbers that dropout draws."""
     arrays, skeleton = split((x, dropout, key if dropout.is_active else None))
     if suits_op(arrays):
@@ -109,7 +109,7 @@ class Operations:
             tiling = self.tiling(primals, is_smooth=is_smooth, apart=apart)
             # The outputs that it is given have no tangents.
             outputs = tiling.forward() if is_smooth else self.saved(tiling, outputs)
-            gradient = tiling.backward(outputs, cotangent, with_bias=moving[3])
+            gradient = tiling.backward(outputs, cotangent, needs_bias=moving[3])
             pairs = zip(select(gradient, moving[:4]), types, strict=True)
             return [jnp.asarray(x, t.dtype) for x, t in pairs]
 

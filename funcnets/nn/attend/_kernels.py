@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ._cudnn import attend_by_cudnn, suits_cudnn
 from ._derivatives import attend_in_tiles
-from ._logits import Heads, Reach, attend_at_once, seen
+from ._logits import Dropping, Heads, Reach, attend_at_once, seen
 from ._tiles import suits_tiles
 
 
@@ -46,7 +46,7 @@ class Operands(NamedTuple):
 def attend(
     reach: Reach,
     x: Operands,
-    dropout: Any,
+    dropout: Dropping,
     key: PRNGKeyArray | None,
     kernel: Callable[..., Array] | None,
 ) -> Float[Array, "batch q heads dim"]:

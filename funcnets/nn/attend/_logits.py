@@ -1,8 +1,7 @@
 """Which keys a query sees, and with what logits."""
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +16,18 @@ class Reach(NamedTuple):
     window: int | None = None
     logit_cap: float | None = None
     precision: jax.lax.PrecisionLike = None
+
+
+class Dropping(Protocol):
+    """What attention needs of its Dropout."""
+
+    @property
+    def is_active(self) -> bool: ...
+
+    @property
+    def broadcast_dims(self) -> tuple[int, ...]: ...
+
+    def __call__(self, x: Array, /, *, key: PRNGKeyArray | None = None) -> Array: ...
 
 
 class Heads(NamedTuple):
@@ -69,7 +80,7 @@ def seen(reach: Reach, x: Heads) -> Bool[Array, "#batch #heads #group queries ke
 
 
 def attend_at_once(
-    reach: Reach, x: Heads, dropout: Callable[..., Array], key: PRNGKeyArray | None
+    reach: Reach, x: Heads, dropout: Dropping, key: PRNGKeyArray | None
 ) -> Float[Array, "batch heads group queries dim"]:
     """A query that sees no key takes the mean of all the values, as in Flax."""
     logits = with_bias(capped_logits(reach, x), x)

@@ -13,7 +13,7 @@ It holds that:
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +21,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from ...tracing import Arrays
-from ._logits import Heads, Reach, capped_logits, product, seen, with_bias
+from ._logits import Dropping, Heads, Reach, capped_logits, product, seen, with_bias
 
-Sums = TypeVar("Sums")
 TILE = 512  # queries, and keys
 _FEWEST_PAIRS = 512**2 + 1
 
@@ -91,7 +90,7 @@ class Tiling:
         self,
         reach: Reach,
         x: Heads,
-        dropout: Any,
+        dropout: Dropping,
         key: PRNGKeyArray | None,
         is_smooth: bool = False,
         apart: bool = False,
@@ -112,7 +111,7 @@ class Tiling:
 
         return self._for_all_queries(self._recomputed(queries))
 
-    def backward(self, outputs: Arrays, cotangent: Array, with_bias: bool) -> _Gradient:
+    def backward(self, outputs: Arrays, cotangent: Array, needs_bias: bool) -> _Gradient:
         x, (y, largest, total) = self.x, outputs
         # Softmax takes from each logit's cotangent their weighted mean, which is this.
         mean = (cotangent.astype(self.wide) * y.astype(self.wide)).sum(-1, keepdims=True)
@@ -133,17 +132,17 @@ class Tiling:
             return end._replace(q=self._add(sums.q, end.q, at, "q"))
 
         zeros = lambda like: jnp.zeros(like.shape, self.wide)
-        start = _Gradient(zeros(x.q), zeros(x.k), zeros(x.v), zeros(x.bias) if with_bias else None)
+        start = _Gradient(zeros(x.q), zeros(x.k), zeros(x.v), zeros(x.bias) if needs_bias else None)
         return lax.fori_loop(
             0, self.head_tiles * self.queries.tiles, self._recomputed(queries), start
         )
 
-    def _over_keys(self, f: Callable[[Sums, _Place], Sums], sums: Sums, at: _Place) -> Sums:
+    def _over_keys[Sums](self, f: Callable[[Sums, _Place], Sums], sums: Sums, at: _Place) -> Sums:
         bounds = (0, self.keys.tiles) if self.is_smooth else self._in_reach(at)
         step = self._recomputed(lambda j, sums: f(sums, at._replace(keys=j)))
         return lax.fori_loop(*bounds, step, sums)
 
-    def _recomputed(self, f: Callable[..., Sums]) -> Callable[..., Sums]:
+    def _recomputed[Sums](self, f: Callable[..., Sums]) -> Callable[..., Sums]:
         return jax.checkpoint(f, prevent_cse=False) if self.is_smooth else f
 
     def _add_keys(self, now: _Softmax, at: _Place) -> _Softmax:

@@ -26,7 +26,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...tracing import AnyJaxpr, Equation, bind, interpret, operation, vmaps_exactly
+from ...tracing import Equation, Jaxpr, bind, interpret, operation, vmaps_exactly
 from ...tree import fingerprint
 
 ALL = "all"
@@ -112,7 +112,7 @@ class Graph:
             self.rows[node][row] = (stored,)
         return Value(node, 0, row)
 
-    def read(self, jaxpr: AnyJaxpr, args: Sequence[object]) -> list[Value]:
+    def read(self, jaxpr: Jaxpr, args: Sequence[object]) -> list[Value]:
         return list(map(_finished, interpret(jaxpr, args, self._equation, self.constant)))
 
     def constant(self, value: Any, kind: Any) -> Value:

@@ -286,7 +286,7 @@ def _as_numbers(x: list[object]) -> np.ndarray | None:
         return None
     try:
         array = np.array(x)
-    except (TypeError, ValueError):  # it is ragged, or holds a tracer
+    except TypeError, ValueError:  # it is ragged, or holds a tracer
         return None
     return array if array.dtype.kind in "biufc" else None
 

@@ -11,11 +11,10 @@ import enum
 import pathlib
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import jax
 
-Result = TypeVar("Result")
 _TEXT = str, bytes, pathlib.PurePath, datetime.date, datetime.time, uuid.UUID, decimal.Decimal
 
 
@@ -24,7 +23,7 @@ def is_text(x: object) -> bool:
     return isinstance(x, _TEXT) and not isinstance(x, enum.Enum)
 
 
-def with_fewest_texts(
+def with_fewest_texts[Result](
     trace: Callable[[list[object]], Result], texts: Sequence[object], needed: frozenset[int]
 ) -> tuple[Result, frozenset[int]]:
     """`trace(texts)`, and which of the texts it needs, beside those that are known to be."""

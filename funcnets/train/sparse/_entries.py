@@ -20,9 +20,6 @@ from ...tracing import Program, trace
 from ...tree import KeyPath, choose
 from ._lookups import Found, Index, Reader, Table
 
-# There XLA fuses the write of a single row with reads of other arrays, and so copies those whole.
-COPIES_FOR_ONE_ROW = jax.__version_info__ < (0, 11)
-
 
 class Entries:
     """Rows of each bank that include all those used. Their number is known while tracing.
@@ -49,8 +46,6 @@ class Entries:
         self.rows: dict[Level, Any] = {}  # sorted, and padded with the size; absent for all rows
         for level in (group[-1] for group in groups if group[-1] not in whole):
             rows = [_inside(indices[-1], level).ravel() for at, indices in found if at[-1] == level]
-            if COPIES_FOR_ONE_ROW and sum(x.size for x in rows) == 1:
-                rows.append(jnp.full(1, level.size, jnp.int32))
             if (most := sum(x.size for x in rows)) < level.size and most <= most_rows:
                 rows = jnp.concatenate(rows) if rows else np.zeros(0, np.int32)
                 self.rows[level] = rows if most < 2 else _unique(rows, level.size)

@@ -26,9 +26,9 @@ from jaxtyping import Array, Int, PyTree
 
 from ...containers import Level, Levels
 from ...tracing import (
-    AnyJaxpr,
     Arrays,
     Equation,
+    Jaxpr,
     as_array,
     bind,
     interpret,
@@ -69,7 +69,7 @@ class Reader:
         self.place = place
         self.found: list[Found] = []  # only without `place`
 
-    def __call__(self, jaxpr: AnyJaxpr, args: Sequence[object]) -> list[Array]:
+    def __call__(self, jaxpr: Jaxpr, args: Sequence[object]) -> list[Array]:
         return list(map(_full, interpret(jaxpr, args, self._equation)))
 
     def _equation(self, eqn: Equation, *args: Readable) -> Sequence[Readable]:

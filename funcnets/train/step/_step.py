@@ -82,7 +82,7 @@ def take_step(
     """
     step = _Step(method, state, batch)
     new, verdict = (step.stepped(), None) if mode == "step" else step.guarded(mode == "retry")
-    keep = functools.partial(_unless, verdict and verdict.taken)
+    keep = functools.partial(_new_if, verdict and verdict.taken)
     new = step.whole.map(step.entries.put, step.owners, new)
     statistics = {path: keep(x, step.old_statistics[path]) for path, x in step.statistics.items()}
     state = state._replace(
@@ -119,7 +119,7 @@ class _Step:
         plain = by_path(objective.parts.plain)
         self.old_statistics = {path: plain[path] for path in objective.statistics}
         self.statistics = {
-            path: _unless(self.unfrozen.get(path), x, plain[path])
+            path: _new_if(self.unfrozen.get(path), x, plain[path])
             for path, x in zip(objective.statistics, self.outcome.statistics, strict=True)
         }
 
@@ -152,7 +152,7 @@ class _Step:
             rates = {p: self.entries.take(p, rates[p]) for p in updates if (rates[p] != 1).any()}
             updates = scaled(updates, rates)
         parameters = {
-            path: _unless(present.get(path), optax.apply_updates(x, updates[path]), x)
+            path: _new_if(present.get(path), optax.apply_updates(x, updates[path]), x)
             for path, x in self.old.parameters.items()
         }
         return _Trained(parameters, opt_state, counts)
@@ -168,7 +168,7 @@ class _Step:
         if guard != "gradient":
             new = self.stepped()
             taken &= stay_finite(parameters, list(new.parameters.values()))
-            kept = new.map(lambda _, x, before: _unless(taken, x, before), {}, old)
+            kept = new.map(lambda _, x, before: _new_if(taken, x, before), {}, old)
             return kept, Verdict(taken, guard)
         update = trace(lambda: (self.stepped().arrays(), None))
         taken &= can_be_squared(self._gradients.values()) & has_finite_rates(update)
@@ -216,5 +216,5 @@ def _check_same_arrays(old: optax.OptState, new: optax.OptState) -> None:
         raise changed_state(changed.pop())
 
 
-def _unless(chosen: Any, new: Any, old: Any) -> Any:
+def _new_if(chosen: Any, new: Any, old: Any) -> Any:
     return new if chosen is None or new is old else choose(chosen, new, old)
