@@ -3,8 +3,10 @@
 import importlib
 
 import jax
+import pytest
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:haliax")
 def test_all_libraries_train_alike():
     main = importlib.import_module("benchmarks.__main__")
     with jax.numpy_rank_promotion("allow"):

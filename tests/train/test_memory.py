@@ -134,10 +134,13 @@ def test_fit_holds_one_copy_of_the_state(check, donate):
         return 1.0
 
     gc.collect()
-    start = fn.Trainer(
-        jnp.zeros(n), optax.adam(0.1), lambda w, x: w.sum() * check(x), donate=donate
-    )
-    start.fit(batch, 6, progress=False)
+    gc.disable()  # a reference cycle must not hold an array either
+    try:
+        loss = lambda w, x: w.sum() * check(x)
+        start = fn.Trainer(jnp.zeros(n), optax.adam(0.1), loss, donate=donate)
+        start.fit(batch, 6, progress=False)
+    finally:
+        gc.enable()
     assert len(set(seen[1:])) == 1 and len(seen[-1]) == (3 if donate else 6)
 
 

@@ -45,7 +45,9 @@ class View:
         sample: int | None = None,
         sampled: Sampled = "all",
     ):
-        self.parameters, self.sample, self._only_banks = parameters, sample, sampled == "banks"
+        # No arrays: the recursive functions below keep a view until the next garbage collection.
+        self._structure = jax.tree.map(lambda _: 0, parameters)
+        self.sample, self._only_banks = sample, sampled == "banks"
         levels = survey(parameters)[0]
         self.paths = list(levels)
         shown = lambda own: tuple(self._count(level.size, level.in_bank) for level in own)
@@ -67,7 +69,7 @@ class View:
             frozen = unfrozen is not None and not unfrozen[slot.row]
             return Place(slot.leaf, slot.row, frozen)
 
-        return self._plain(self.parameters, place)
+        return self._plain(self._structure, place)
 
     def show(self, tree: PyTree) -> PyTree:
         """`tree` as lists and dicts, with Slots that number its leaves."""
@@ -124,7 +126,7 @@ class View:
 
     def fold(self, copy: PyTree, describe: Describe) -> PyTree:
         """A copy, or a prefix of one, stored as the parameters are, with Columns for leaves."""
-        return Folder(describe, self._count).fold(self.parameters, [(self.places, copy)], ())
+        return Folder(describe, self._count).fold(self._structure, [(self.places, copy)], ())
 
     def _count(self, size: int, in_bank: bool) -> int:
         is_long = size > max(SAMPLE_SIZES) and (in_bank or not self._only_banks)
