@@ -156,8 +156,8 @@ FAULTS = {
     "a shared matrix meets the wrong steps' operands": Fault(
         "shared_weights",
         "_shared_weights.py",
-        "for_all_steps(tangent, h)",
-        "for_all_steps(tangent, h[::-1])",
+        "self.products, matrices, operands)",
+        "self.products, matrices, [x[::-1] for x in operands])",
     ),
     "routing mixes up its examples": Fault(
         "routing", "_routing.py", "+ rank - first_example[rows]", ""

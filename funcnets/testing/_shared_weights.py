@@ -10,6 +10,7 @@ from jaxtyping import Array, DTypeLike, PyTree
 
 from .. import nn
 from ..loops import scan
+from ..loops.while_loop import while_loop
 from . import unrolled
 from ._assertions import assert_close
 from ._training import numbers
@@ -32,13 +33,16 @@ class Sharing(NamedTuple):
     steps: int = 5
     batch: int = 3
     reverse: bool = False
+    stops: bool = (
+        False  # whether it is a while loop, whose examples take different numbers of steps
+    )
 
 
 def sharings() -> st.SearchStrategy[Sharing]:
     bodies = st.sampled_from([*_BODIES, *_CELLS])
     transforms = st.sampled_from(["grad", "jvp", "second order", "vmap"])
     sizes = st.integers(4, 7), st.integers(1, 16)
-    return st.builds(Sharing, bodies, transforms, *sizes, st.booleans())
+    return st.builds(Sharing, bodies, transforms, *sizes, st.booleans(), st.booleans())
 
 
 def shared_weights(case: Sharing, dtype: DTypeLike) -> None:
@@ -54,8 +58,21 @@ def shared_weights(case: Sharing, dtype: DTypeLike) -> None:
         if kind:
             start = weights.initialize_carry(xs.shape[1:])
             return jnp.stack(loop(weights, start, xs, reverse=case.reverse)[1])
+        if case.stops:
+            return stopping(loop is scan, weights, xs)
         step = lambda h, x: (jnp.tanh(_BODIES[case.body](*weights, h, x)),) * 2
         return jnp.asarray(loop(step, jnp.cos(xs[0]), xs, reverse=case.reverse)[1])
+
+    def stopping(is_ours: bool, weights: PyTree, xs: Array) -> Array:
+        n = case.steps - 2 * (xs[0, 0, 0] < 0)
+        step = lambda h, i: jnp.tanh(_BODIES[case.body](*weights, h, xs[i]))
+        if is_ours:
+            more = lambda c: (c[0] + 1, step(c[1], c[0]))
+            return while_loop(lambda c: c[0] < n, more, (0, xs[0]), max_steps=99).value[1]
+        h = xs[0]
+        for i in range(case.steps):
+            h = jnp.where(i < n, step(h, i), h)
+        return h
 
     def transformed(loop: Callable[..., PyTree], weights: PyTree, xs: Array) -> PyTree:
         loss = lambda weights, xs: jnp.sin(looped(loop, weights, xs)).sum()

@@ -166,6 +166,7 @@ PROPERTIES = {
             Sharing("GRU", "vmap"),
             Sharing("on the left", "jvp"),
             Sharing("tied", "second order", reverse=True),
+            Sharing("joined", "vmap", steps=10, stops=True),
         ],
         _REAL,
     ),

@@ -53,6 +53,6 @@ from ._patterns import (
 from ._program import Program, Trace, program_of, trace
 from ._remat import Remat, by_default, checkpoint, without_offloading
 from ._rounding import inner_rounding, tolerance
-from ._shared_weights import plain_loop_in, sharing_weights
+from ._shared_weights import SharedWeights, plain_loop_in, sharing_weights
 from ._shortcuts import by_shortcut, slicing_late
 from ._surroundings import Surroundings, uses_name, values_read

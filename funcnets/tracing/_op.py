@@ -162,9 +162,9 @@ class _Tangents:
         return [t if i in self.reached else None for i, t in enumerate(tangents)]
 
 
-def suits_op(arrays: Sequence[Array]) -> bool:
+def suits_op(arrays: Sequence[Array | Aval]) -> bool:
     """An Op would lose the types of arrays that are sharded explicitly, or vary over devices."""
-    kinds = map(jax.typeof, arrays)
+    kinds = (x if isinstance(x, Aval) else jax.typeof(x) for x in arrays)
     return not any(kind.manual_axis_type.varying or any(kind.sharding.spec) for kind in kinds)
 
 

@@ -11,10 +11,12 @@ whose tangent is `h[t] @ tangent_of_matrix`, for all steps at once. JAX transpos
 - The value is the plain loop's, so a reader of the trace may drop the rule.
 - Nothing is detached, so the rule can be differentiated again.
 - A product that is not found here keeps its usual gradient.
+
+A while loop's tape uses the same probes, and transposes the product itself.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +25,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
 from ..tree import is_symbolic
-from ._arrays import Arrays, Sparse, replace, sections, select, size_in_bytes
+from ._arrays import Arrays, Sparse, replace, sections, select, size_in_bytes, stacked_type, zeros
 from ._interpret import Aval, Equation, Jaxpr, bind, interpret, operation_of
 from ._op import Op, is_zero, jvp_of, linearize, suits_op
 from ._program import Program, program_of
@@ -73,14 +75,64 @@ class _Product(NamedTuple):
         return matrix >= max(SMALLEST_MATRIX, 4 * (operand + result))
 
 
+class SharedWeights(NamedTuple):
+    """Some of a step's products. The step takes its constants first."""
+
+    step: Program
+    n_consts: int
+    products: list[_Product]
+
+    @classmethod
+    def find(cls, step: Program, n_consts: int, length: int) -> "SharedWeights":
+        """Those that gain, where operands and probes are stored for `length` steps."""
+        none = cls(step, n_consts, [])
+        if is_symbolic(length) or length < FEWEST_STEPS or step.jaxpr.effects:
+            return none
+        varies = [i >= n_consts for i in range(len(step.in_types))]
+        dots = [eqn for eqn in step.jaxpr.eqns if eqn.primitive.name == "dot_general"]
+        operands = step.giving([v for eqn in dots for v in eqn.invars]).reached(varies)
+        sides = zip(dots, operands[::2], operands[1::2], strict=True)
+        shared = (_Product(eqn, int(left)) for eqn, left, right in sides if left != right)
+        found = cls(step, n_consts, [product for product in shared if product.gains()])
+        stored = size_in_bytes(t for kind in found.types() for t in (kind.operand, kind.result))
+        return found if suits_op(step.in_types) and length * stored <= MOST_BYTES else none
+
+    def types(self) -> list[_Types]:
+        return [product.types() for product in self.products]
+
+    def only(self, chosen: Sequence[bool]) -> "SharedWeights":
+        return self._replace(products=select(self.products, chosen))
+
+    def matrices(self, *consts: Array) -> Arrays:
+        """A step may cast, reshape or join its constants before it multiplies by them."""
+        every = self.step.giving([p.eqn.invars[p.side] for p in self.products])
+        part, taken = every.only([True] * len(self.products), effects=False)
+        return part(*select(consts, taken[: self.n_consts]))
+
+    def for_all_steps(self, matrices: Sequence[Array], operands: Arrays) -> Arrays:
+        return list(map(_Product.for_all_steps, self.products, matrices, operands))
+
+    def probed(self, matrices: Arrays, probes: Arrays, args: Arrays) -> tuple[Arrays, Arrays]:
+        """The step's outputs, and each product's other operand."""
+        place = {id(product.eqn): k for k, product in enumerate(self.products)}
+        operands: Arrays = []
+
+        def run(eqn: Equation, *inputs: Array) -> Arrays:
+            if (k := place.get(id(eqn))) is None:
+                return bind(eqn, *inputs)
+            operands.append(inputs[1 - self.products[k].side])
+            return _with_tangent_of(self.products[k](matrices[k], operands[-1]), probes[k])
+
+        return interpret(self.step.jaxpr, args, run) if place else self.step(*args), operands
+
+
 def sharing_weights(
     loop: Loop, step: Program, length: int, consts: Arrays, carry: Arrays, xs: Arrays
 ) -> Arrays:
-    """`loop(step, consts, carry, xs)`."""
-    products = _products(step, len(consts), length)
+    """`loop(step, consts, carry, xs)`, for a loop of known length."""
+    shared = SharedWeights.find(step, len(consts), length)
     # Under this flag, JAX fills in the cotangents of unused outputs, and `0 * inf` is NaN.
-    fills_in = jax.config.values["jax_custom_jvp3"]
-    if fills_in or not (products and suits_op([*consts, *carry, *xs])):
+    if jax.config.values["jax_custom_jvp3"] or not shared.products:
         return loop(step, consts, carry, xs)
     sizes = len(consts), len(carry)
 
@@ -90,7 +142,7 @@ def sharing_weights(
 
     def rule(primals: Any, tangents: Any) -> tuple[Arrays, list[Any]]:
         tangents = [None if is_zero(t) else t for t in tangents]
-        outs, tangents = _jvp(loop, step, products, length, sizes, primals, tangents)
+        outs, tangents = _jvp(loop, shared, length, sizes, primals, tangents)
         zero = lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval())
         return outs, [zero(x) if t is None else t for x, t in zip(outs, tangents, strict=True)]
 
@@ -105,76 +157,44 @@ def plain_loop_in(eqn: Equation) -> Jaxpr | None:
     return called if name == "funcnets_shared_weights" else None
 
 
-def _products(step: Program, n_consts: int, length: int) -> list[_Product]:
-    if is_symbolic(length) or length < FEWEST_STEPS or step.jaxpr.effects:
-        return []
-    varies = [i >= n_consts for i in range(len(step.in_types))]
-    dots = [eqn for eqn in step.jaxpr.eqns if eqn.primitive.name == "dot_general"]
-    operands = step.giving([v for eqn in dots for v in eqn.invars]).reached(varies)
-    sides = zip(dots, operands[::2], operands[1::2], strict=True)
-    shared = (_Product(eqn, int(left)) for eqn, left, right in sides if left != right)
-    products = [product for product in shared if product.gains()]
-    kinds = [product.types() for product in products]
-    stored = length * size_in_bytes(t for kind in kinds for t in (kind.operand, kind.result))
-    return products if stored <= MOST_BYTES else []
-
-
 def _jvp(
     loop: Loop,
-    step: Program,
-    products: list[_Product],
+    shared: SharedWeights,
     length: int,
     sizes: tuple[int, int],
     primals: Arrays,
     tangents: Sparse,
 ) -> tuple[Arrays, Sparse]:
-    # A step may cast, reshape or join its constants before it multiplies by them.
-    of_matrices = step.giving([p.eqn.invars[p.side] for p in products])
-    of_matrices, taken = of_matrices.only([True] * len(products), effects=False)
-    taken = taken[: sizes[0]]
-    consts, of_consts = primals[: sizes[0]], tangents[: sizes[0]]
-    matrices, of_each = jvp_of(of_matrices)(select(consts, taken), select(of_consts, taken))
-    trained = [t is not None for t in of_each]
-    products, matrices = select(products, trained), select(matrices, trained)
-
-    probed, moving = _probed(step, products), [t is not None for t in tangents]
-    results = (product.types().result for product in products)
-    probes = [jnp.zeros((length, *kind.shape), kind.dtype) for kind in results]
+    consts, of_consts = primals[: shared.n_consts], tangents[: shared.n_consts]
+    matrices, of_matrices = jvp_of(shared.matrices)(list(consts), of_consts)
+    trained = [t is not None for t in of_matrices]
+    shared, matrices = shared.only(trained), select(matrices, trained)
+    step, moving = _with_probes_among_xs(shared), [t is not None for t in tangents]
+    probes = [zeros(stacked_type(length, kind.result)) for kind in shared.types()]
 
     def probed_loop(*arrays: Array) -> tuple[Arrays, Arrays]:
-        probes, values = sections(arrays, len(products))
+        probes, values = sections(arrays, len(matrices))
         consts, carry, xs = sections(replace(primals, moving, values), *sizes)
-        outs = loop(probed, [*matrices, *consts], carry, [*xs, *probes])
-        outs, operands = sections(outs, len(outs) - len(products))
+        outs = loop(step, [*matrices, *consts], carry, [*xs, *probes])
+        outs, operands = sections(outs, len(outs) - len(matrices))
         return outs, operands
 
     outs, linear, operands = linearize(probed_loop, *probes, *select(primals, moving))
-    parts = zip(products, (t for t in of_each if t is not None), operands, strict=True)
-    of_probes = [product.for_all_steps(tangent, h) for product, tangent, h in parts]
+    of_probes = shared.for_all_steps([t for t in of_matrices if t is not None], operands)
     return outs, linear(*of_probes, *select(tangents, moving))
 
 
-def _probed(step: Program, products: list[_Product]) -> Program:
-    """It takes the matrices first and the probes before the position, and adds the operands."""
-    n, place = len(products), {id(product.eqn): k for k, product in enumerate(products)}
+def _with_probes_among_xs(shared: SharedWeights) -> Program:
+    """`(*matrices, *consts, *carry, *x, *probes, position) -> (*outputs, *operands)`."""
+    (*types, position), kinds = shared.step.in_types, shared.types()
 
-    def probed(*arrays: Array) -> Arrays:
-        matrices, args, probes, position = sections(arrays, n, len(step.in_types) - 1, n)
-        operands: Arrays = []
-
-        def run(eqn: Equation, *inputs: Array) -> Arrays:
-            if (k := place.get(id(eqn))) is None:
-                return bind(eqn, *inputs)
-            operands.append(inputs[1 - products[k].side])
-            return _with_tangent_of(products[k](matrices[k], operands[-1]), probes[k])
-
-        outs = interpret(step.jaxpr, [*args, *position], run)
+    def step(*arrays: Array) -> Arrays:
+        matrices, args, probes, last = sections(arrays, len(kinds), len(types), len(kinds))
+        outs, operands = shared.probed(matrices, probes, [*args, *last])
         return [*outs, *operands]
 
-    *types, position = step.in_types
-    kinds = [product.types() for product in products]
     matrices, probes = [kind.matrix for kind in kinds], [kind.result for kind in kinds]
-    return program_of(probed, *matrices, *types, *probes, position)
+    return program_of(step, *matrices, *types, *probes, position)
 
 
 def _with_tangent_of(y: Array, probe: Array) -> Arrays:

@@ -79,3 +79,25 @@ def test_second_derivatives_through_an_outer_loop():
 
     actual, expected = (jax.grad(size, 1)(loop, W) for loop in (fn.fold, unrolled.fold))
     assert_close(actual, expected, length=100)
+
+
+@pytest.mark.parametrize("steps", [0, 3, 64, 139])
+def test_a_while_loop_over_several_chunks(steps):
+    def step(w, h):
+        aside = jax.lax.stop_gradient(jnp.nan_to_num((h * jnp.inf) @ w, posinf=0, neginf=0))
+        return h + jnp.tanh(h @ jnp.sin(w)) / 50 + aside + w[:1] / 50
+
+    ours = lambda w, n: fn.repeat(lambda h: step(w, h), XS[0], n, max_steps=200).std()
+    plain = lambda w: jax.lax.fori_loop(0, steps, lambda _, h: step(w, h), XS[0]).std()
+    assert_close(jax.jit(jax.grad(ours))(W, steps), jax.grad(plain)(W), length=1000)
+
+
+def test_examples_of_a_while_loop_that_stop_apart_and_then_overflow():
+    def run(w, n, loop):
+        step = lambda c: (c[0] + 1, jnp.tanh(c[1] @ w) / (c[0] < n))
+        return loop(step, (0, XS[0]), n)[1].std()
+
+    ours = lambda step, start, n: fn.repeat(step, start, n, max_steps=20)
+    each = jax.vmap(jax.grad(lambda w, n: run(w, n, ours)), (None, 0))(W, jnp.array([2, 11]))
+    expected = [jax.grad(run)(W, n, unrolled.repeat) for n in (2, 11)]
+    assert_close(each, jnp.stack(expected), length=100)

@@ -17,6 +17,9 @@ which writes the snapshots of 221 to 229 on the way; for 199, from 100 on. It ho
 - Memory is one chunk's residuals, and 31 states for each digit of the cap.
 - A loop of up to `32 ** d` chunks is played `d` more times, and one of a single chunk never.
 - Under `vmap`, all examples play as long as the longest, and `masked` holds the others still.
+
+A large matrix that all steps share gets no cotangent in each step. Its other operands are
+residuals, and its products' cotangents are collected for a chunk. `_matrix_sums` joins the two.
 """
 
 import functools
@@ -35,6 +38,7 @@ from ...tracing import (
     Arrays,
     Aval,
     Program,
+    SharedWeights,
     Sparse,
     batch_max,
     program_of,
@@ -51,6 +55,7 @@ from ...tree import choose, is_symbolic
 _BASE = 32
 _CHUNK_STEPS = 64  # longer chunks replay less, but every call clears a whole chunk
 _CHUNK_BYTES = 2**26
+_BLOCK_STEPS = 8  # in one product for a shared matrix, so that a short loop wastes few rows
 _DEVICE = jax.memory.Space.Device
 
 Count = Int[Array, ""]
@@ -77,6 +82,7 @@ class _Rewinding(NamedTuple):
     at: Count  # likewise, counting down
     cotangents: Arrays  # of the moving constants so far, and of the moving state
     recording: Recording | None
+    of_shared: Arrays  # of the shared matrices so far, or within a chunk, of each step's probes
 
 
 class Tape:
@@ -87,13 +93,20 @@ class Tape:
         moving_consts, self.moving_state = sections(moving, n_consts)
         self.n_moving_consts = sum(moving_consts)
 
-        def linearised(*args: Array) -> tuple[Arrays, Any]:
-            def f(*values: Array) -> tuple[Arrays, Arrays]:
-                state = step(*replace(args, moving, values))
-                return select(state, self.moving_state), state
+        self._shared = shared = SharedWeights.find(step, n_consts, min(cap, _CHUNK_STEPS))
+        self._probe_types = [kind.result for kind in shared.types()]
 
-            _, linear, state = jax.linearize(f, *select(args, moving), has_aux=True)
-            residuals, treedef = jax.tree.flatten(linear)
+        def linearised(*args: Array) -> tuple[Arrays, Any]:
+            matrices, probes = shared.matrices(*args[:n_consts]), map(zeros, self._probe_types)
+
+            def f(*arrays: Array) -> tuple[Arrays, tuple[Arrays, Arrays]]:
+                probes, values = sections(arrays, len(matrices))
+                state, operands = shared.probed(matrices, probes, replace(args, moving, values))
+                return select(state, self.moving_state), (state, operands)
+
+            moved = *probes, *select(args, moving)
+            _, linear, (state, operands) = jax.linearize(f, *moved, has_aux=True)
+            residuals, treedef = jax.tree.flatten((linear, operands))
             # A chunk is small, so it stays on the device even if a remat policy would offload it.
             spaces = [jax.typeof(x).memory_space for x in residuals]
             return [*state, *(_in_space(x, _DEVICE) for x in residuals)], (treedef, spaces)
@@ -103,7 +116,7 @@ class Tape:
         # Residuals that no step changes, such as weights, stay off the tape.
         _, self._varies = sections(self._forward.reached(from_state), self.n_state)
         residual_types = select(self._forward.out_types[self.n_state :], self._varies)
-        size = size_in_bytes(residual_types)
+        size = size_in_bytes([*residual_types, *self._probe_types])
         most_steps = _CHUNK_STEPS // 8 if is_symbolic(size) else _CHUNK_BYTES // max(size, 1)
         self._chunk = max(1, min(cap, _CHUNK_STEPS, most_steps))
         self._slots = _Slots(math.ceil(cap / self._chunk))
@@ -132,18 +145,23 @@ class Tape:
         steps, longest = recording.steps, batch_max(recording.steps)
         last_chunk = (longest - 1) // self._chunk
 
-        def linear(residuals: Arrays, row: Count | int) -> Callable[..., Arrays]:
+        def recorded(residuals: Arrays, row: Count | int) -> tuple[Callable[..., Arrays], Arrays]:
+            """A step's linear function, and its operands for the shared matrices."""
             residuals = replace(unvarying, self._varies, _read(residuals, row))
             return self._linear.unflatten(map(_in_space, residuals, self._spaces))
 
         def back_step(first: Count, residuals: Arrays, now: _Rewinding) -> _Rewinding:
             sums, of_state = sections(now.cotangents, n_sums)
-            f = lambda *tangents: select(linear(residuals, now.at)(*tangents), live)
-            pulled = jax.linear_transpose(f, *now.cotangents)(select(of_state, live))
-            of_consts, of_state = sections(pulled, n_sums)
+            linear, _ = recorded(residuals, now.at)
+            f = lambda *tangents: select(linear(*tangents), live)
+            pull = jax.linear_transpose(f, *map(zeros, self._probe_types), *now.cotangents)
+            of_probes, of_consts, of_state = sections(
+                pull(select(of_state, live)), n_probes, n_sums
+            )
             new = [*map(jnp.add, sums, of_consts), *of_state]
             new = _where(first + now.at < steps, new, now.cotangents) if masked else new
-            return _Rewinding(now.at - 1, new, None)
+            of_probes = _write(now.of_shared, now.at, select(of_probes, used))
+            return _Rewinding(now.at - 1, new, None, of_probes)
 
         def back_chunk(now: _Rewinding) -> _Rewinding:
             chunk, tape = now.at, cast(Recording, now.recording)
@@ -153,16 +171,37 @@ class Tape:
                 state = _read(tape.snapshots, self._slots.of(start))
                 tape = self._play(consts, _Playing(start, state, tape), chunk + 1, masked).recording
             first = chunk * self._chunk
-            top = _Rewinding(jnp.minimum(longest - first, self._chunk) - 1, now.cotangents, None)
+            rows = jnp.minimum(longest - first, self._chunk)
+            blank = [zeros(stacked_type(self._chunk, kind.result)) for kind in shared.types()]
             step = functools.partial(back_step, first, tape.residuals)
-            return _Rewinding(chunk - 1, lax.while_loop(_is_left, step, top).cotangents, tape)
+            done = lax.while_loop(_is_left, step, _Rewinding(rows - 1, now.cotangents, None, blank))
+            read = lambda row: (
+                select(recorded(tape.residuals, row)[1], used),
+                _read(done.of_shared, row),
+            )
+            own_rows = jnp.minimum(steps - first, self._chunk)
+            sums = _matrix_sums(shared, now.of_shared, read, rows, own_rows)
+            return _Rewinding(chunk - 1, done.cotangents, tape, sums)
 
         types = [jax.typeof(x).to_tangent_aval() for x in select(args, self.moving)]
-        given = select(given, self.moving_state)
-        live = _live(linear(recording.residuals, 0), types, [c is not None for c in given])
+        given, n_probes = select(given, self.moving_state), len(self._probe_types)
+        linear, _ = recorded(recording.residuals, 0)
+        reached = _live(linear, [*self._probe_types, *types], [c is not None for c in given])
+        used, _, live = sections(reached, n_probes, n_sums)
+        shared = self._shared.only(used)
         pairs = zip(types, [None] * n_sums + given, strict=True)
-        end = _Rewinding(last_chunk, [zeros(t) if c is None else c for t, c in pairs], recording)
-        return lax.while_loop(_is_left, back_chunk, end).cotangents
+        cotangents = [zeros(t) if c is None else c for t, c in pairs]
+        no_sums = [zeros(kind.matrix) for kind in shared.types()]
+        end = lax.while_loop(
+            _is_left, back_chunk, _Rewinding(last_chunk, cotangents, recording, no_sums)
+        )
+        if not shared.products:
+            return end.cotangents
+        moving_consts = self.moving[: self.n_consts]
+        matrices = lambda *values: shared.matrices(*replace(consts, moving_consts, values))
+        _, pull = jax.vjp(matrices, *select(consts, moving_consts))
+        sums, of_state = sections(end.cotangents, n_sums)
+        return [*map(jnp.add, sums, pull(end.of_shared)), *of_state]
 
     def _step(self, args: Arrays) -> list[Arrays]:
         """The next state, and all the step's residuals."""
@@ -221,14 +260,41 @@ class _Slots:
 
 
 def _live(linear: Callable[..., Arrays], types: list[Aval], live: list[bool]) -> list[bool]:
-    """Which parts of the state ever have a cotangent. A zero for the rest might meet infinity."""
+    """Which inputs ever have a cotangent, given which parts of the final state have.
+
+    A zero for the rest might meet infinity.
+    """
     program = program_of(linear, *types)
     while True:
         _, used = program.only(live, effects=True)
-        more = list(map(operator.or_, live, used[len(used) - len(live) :]))
+        others, state = sections(used[len(used) - len(types) :], len(types) - len(live))
+        more = list(map(operator.or_, live, state))
         if more == live:
-            return live
+            return [*others, *live]
         live = more
+
+
+def _matrix_sums(
+    shared: SharedWeights,
+    sums: Arrays,
+    read: Callable[[Count], tuple[Arrays, Arrays]],
+    rows: Count,
+    own_rows: Count,
+) -> Arrays:
+    """Adds a chunk's part of the matrices' cotangents. `read` gives a row's operands and probes'.
+
+    Under `vmap`, an example may own fewer rows than were played.
+    """
+
+    def add_block(block: Count, sums: Arrays) -> Arrays:
+        at = block * _BLOCK_STEPS + jnp.arange(_BLOCK_STEPS, dtype=jnp.int32)
+        operands, of_probes = jax.tree.map(
+            lambda x: choose(at < own_rows, x, 0), jax.vmap(read)(at)
+        )
+        products = lambda *matrices: shared.for_all_steps(matrices, operands)
+        return list(map(jnp.add, sums, jax.linear_transpose(products, *sums)(of_probes)))
+
+    return sums and lax.fori_loop(0, -(-rows // _BLOCK_STEPS), add_block, sums)
 
 
 def _where(active: Array, new: Arrays, old: Arrays) -> Arrays:
