@@ -7,6 +7,7 @@ from unittest import mock
 
 import jax
 
+import funcnets as fn
 from funcnets.engine import _engine, _execute
 from funcnets.nn import _cells, _conv, _convolve, _linear
 from funcnets.nn.attend import _decoding, _kernels
@@ -31,8 +32,21 @@ def decoding():
     return functools.partial(jax.jit(functions["funcnets"]), weights, tokens)
 
 
+def refinement(max_steps):
+    """The gradient of one MLP of 512 x 2,048 that is applied 32 times, at batch 4."""
+    weights, x = (normal(0, 512, 2048) / 23, normal(1, 2048, 512) / 512), normal(2, 4, 512)
+
+    def loss(weights, n):
+        step = lambda h: h + jax.nn.gelu(h @ weights[0]) @ weights[1]
+        return fn.repeat(step, x, n if max_steps else 32, max_steps=max_steps).std()
+
+    return functools.partial(jax.jit(jax.grad(loss)), weights, 32)
+
+
 LLAMA, DECODING = "Llama, 2 x 1,024 tokens", "decoding 256 tokens"
+REPEAT, WHILE = "one MLP, 32 times", "one MLP, a traced number of times"
 BUILDERS = {LLAMA: lambda: language.step_of("funcnets", 2, 1024), DECODING: decoding}
+BUILDERS |= {REPEAT: lambda: refinement(None), WHILE: lambda: refinement(100)}
 never = lambda *_: False
 unpatched = lambda steps, _: ([step.program for step in steps], {})
 last_way = lambda _, ways, arrays, settings: ways[-1](*arrays)
@@ -46,6 +60,8 @@ MECHANISMS = {
         "FEWEST_STEPS",
         math.inf,
     ),
+    "the same in `repeat`": (REPEAT, _shared_weights, "FEWEST_STEPS", math.inf),
+    "the same in a while loop": (WHILE, _shared_weights, "FEWEST_STEPS", math.inf),
     "storing the gates' sums": ("3 GRU layers of 256", _cells, "_kept", lambda x: x),
     "`Linear` on flattened inputs": (
         "transformer, bfloat16, large",
