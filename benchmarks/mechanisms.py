@@ -32,6 +32,11 @@ def decoding():
     return functools.partial(jax.jit(functions["funcnets"]), weights, tokens)
 
 
+def many_words():
+    with mock.patch.dict(language.CONFIG, vocab_size=32_000):
+        return language.step_of("funcnets", 8, 256)
+
+
 def refinement(max_steps):
     """The gradient of one MLP of 512 x 2,048 that is applied 32 times, at batch 4."""
     weights, x = (normal(0, 512, 2048) / 23, normal(1, 2048, 512) / 512), normal(2, 4, 512)
@@ -44,8 +49,13 @@ def refinement(max_steps):
 
 
 LLAMA, DECODING = "Llama, 2 x 1,024 tokens", "decoding 256 tokens"
+WORDS = "Llama with 32,000 words, 8 x 256 tokens"
 REPEAT, WHILE = "one MLP, 32 times", "one MLP, a traced number of times"
-BUILDERS = {LLAMA: lambda: language.step_of("funcnets", 2, 1024), DECODING: decoding}
+BUILDERS = {
+    LLAMA: lambda: language.step_of("funcnets", 2, 1024),
+    WORDS: many_words,
+    DECODING: decoding,
+}
 BUILDERS |= {REPEAT: lambda: refinement(None), WHILE: lambda: refinement(100)}
 never = lambda *_: False
 unpatched = lambda steps, _: ([step.program for step in steps], {})
@@ -64,7 +74,7 @@ MECHANISMS = {
     "the same in a while loop": (WHILE, _shared_weights, "FEWEST_STEPS", math.inf),
     "storing the gates' sums": ("3 GRU layers of 256", _cells, "_kept", lambda x: x),
     "`Linear` on flattened inputs": (
-        "transformer, bfloat16, large",
+        WORDS,
         _linear,
         "is_on_one_device",
         never,
@@ -93,6 +103,6 @@ def rows(repeats):
     for name, (work, *_) in MECHANISMS.items():
         calls = {side: compiled(name, is_on) for side, is_on in sides.items()}
         yield Row(f"{name}: {work}", warm(calls, repeats))
-        if work == LLAMA:
+        if work in (LLAMA, WORDS):
             peaks = {k: Timing(in_fresh_process(peak, name, on), 0) for k, on in sides.items()}
             yield Row(f"{name}: peak memory", peaks, "B")

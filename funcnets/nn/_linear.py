@@ -103,8 +103,8 @@ def contract(
         )
     last = axes == list(range(x.ndim - len(axes), x.ndim))
     if last and x.ndim > 2 and is_on_one_device(x) and is_on_one_device(kernel):
-        # As matrices, which costs nothing anywhere. Otherwise the gradient in bfloat16 takes
-        # XLA's slowest kernel on a CPU.
+        # As matrices, which costs nothing anywhere. Otherwise, on a CPU, the kernel's gradient
+        # takes a transposed copy of the output's cotangent.
         matrix = lambda a, cut: a.reshape(math.prod(a.shape[:cut]), math.prod(a.shape[cut:]))
         y = jax.lax.dot(matrix(x, -len(axes)), matrix(kernel, len(axes)), precision=precision)
         return y.reshape(*x.shape[: -len(axes)], *kernel.shape[len(axes) :])

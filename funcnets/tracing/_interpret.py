@@ -24,7 +24,7 @@ class Operation(NamedTuple):
 
 
 def operation_of(eqn: JaxprEqn) -> Operation:
-    """`jax_remat3` and its kin put several operations in one primitive. Each gets its old name."""
+    """JAX puts several operations in one primitive. Each gets its old name, or else its class's."""
     inner = eqn.params.get("_prim")
     match type(inner).__name__:
         case "RematTraced":
@@ -33,6 +33,8 @@ def operation_of(eqn: JaxprEqn) -> Operation:
             call = inner.params["traced"].jaxpr  # pyright: ignore[reportOptionalMemberAccess]
             old_name = "custom_jvp_call" if name == "CustomJVPTraced" else "custom_vjp_call"
             return Operation(old_name, {"call_jaxpr": call})
+        case name if type(inner).__module__.startswith("jax."):
+            return Operation(name, eqn.params)
     return Operation(eqn.primitive.name, eqn.params)
 
 

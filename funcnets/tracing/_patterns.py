@@ -16,15 +16,9 @@ from ._program import Program
 _CALLS = {"closed_call", "jit", "remat2", "scan", "shard_map", *CUSTOM_DERIVATIVES}
 _PASS_THROUGH = _CALLS | {"copy", "name", "reshard", "sharding_constraint", "transpose"}
 # JAX's own primitives that it does not list, and ours.
-_UNLISTED = {
-    "funcnets",
-    "optimization_barrier",
-    "platform_index",
-    "split",
-    "stack",
-    "tile",
-    "unstack",
-}
+_UNLISTED = {"funcnets", "optimization_barrier", "platform_index", "ragged_dot_general"}
+_UNLISTED |= {"scatter-sub", "split", "stack", "tile", "unstack"}
+_UNLISTED |= {"Einsum", "Frexp", "Ldexp", "Nonzero", "SearchSorted"}  # see `operation_of`
 _UNLISTED |= {"dot_product_attention_fwd_wrapper"}  # cuDNN
 _UNLISTED |= {"custom_vmap_call", "linear_call", "random_unwrap", "random_wrap"}
 _KNOWN = {p.name for p in vars(primitives).values() if isinstance(p, Primitive)}

@@ -93,6 +93,8 @@ def test_a_fixed_point_that_may_carry_an_input_through_it():
 def test_it_may_raise_and_ordinary_layers_do_not():
     last = lambda f, *args: end_of_raising(trace(lambda *x: ([f(*x)], None), *args).program)
     assert last(lambda x: jnp.sin(jax.jit(strange)(jnp.cos(x))), 1.0) == 2
+    searches = lambda x: jnp.searchsorted(x, x) + jnp.nonzero(x, size=2)[0] + jnp.frexp(x)[1]
+    assert last(lambda x: jnp.einsum("i,j", searches(x), jnp.ldexp(x, 2)), jnp.ones(2)) == 0
     layers = fn.nn.Sequential(
         fn.nn.Embed(9, 4, key=KEY),
         fn.nn.Conv(4, 4, 3, key=KEY),
