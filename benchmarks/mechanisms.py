@@ -70,7 +70,12 @@ MECHANISMS = {
         "FEWEST_STEPS",
         math.inf,
     ),
-    "the same in `repeat`": (REPEAT, _shared_weights, "FEWEST_STEPS", math.inf),
+    "a shared matrix's gradient after the loop, in `repeat`": (
+        REPEAT,
+        _shared_weights,
+        "FEWEST_STEPS",
+        math.inf,
+    ),
     "the same in a while loop": (WHILE, _shared_weights, "FEWEST_STEPS", math.inf),
     "storing the gates' sums": ("3 GRU layers of 256", _cells, "_kept", lambda x: x),
     "`Linear` on flattened inputs": (
