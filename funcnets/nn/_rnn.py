@@ -149,9 +149,18 @@ def _check_call(leading: tuple[int, ...], lengths: Any, resets: Any, key: Any) -
 
 
 def _fresh_carry(cell: Any, input_shape: PyTree, key: PRNGKeyArray | None) -> PyTree:
-    make = cell.initialize_carry
+    fix = (
+        "An RNN calls `cell.initialize_carry(input_shape)`, with one step's `(*batch, features)`, "
+        "for a carry with those batch axes. Give the cell that method, or pass `initial_carry=`."
+    )
+    if (make := getattr(cell, "initialize_carry", None)) is None:
+        raise TypeError(f"{type(cell).__name__} has no `initialize_carry`. {fix}")
     if not isinstance(make, Caller):
-        return make(input_shape)
+        try:
+            return make(input_shape)
+        except TypeError as error:
+            error.add_note(fix)
+            raise
     # Flax's cells want a key even for zeros: Linen's first, and NNX's as their `rngs`.
     key, (method,) = jax.random.key(0) if key is None else key, callees_of(make)
     is_linen = next(iter(inspect.signature(method).parameters)) == "rng"  # pyright: ignore

@@ -44,6 +44,7 @@ def patterns(letters, **limits):
     return st.lists(repeated(repeated(st.sampled_from(letters))), **limits).map("".join)
 
 
+@pytest.mark.slow
 @given(
     patterns("".join(KINDS), min_size=1, max_size=3).map(lambda p: p[:24]),
     some.speed_options,

@@ -81,6 +81,7 @@ def test_the_size_of_the_gradient_does_not_matter(scale):
     assert_close(jax.grad(lambda a: scale * linear(a).value)(0.5) / scale, 4.0)
 
 
+@pytest.mark.slow
 @given(
     some.makers,
     st.sampled_from([None, fn.Anderson(), fn.Anderson(2)]),

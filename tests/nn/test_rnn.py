@@ -111,3 +111,17 @@ def test_mistakes():
     }.items():
         with pytest.raises((ValueError, TypeError), match=message):
             call()
+
+
+def test_a_cell_without_a_fitting_initialize_carry_is_told_what_it_needs():
+    class Bare(eqx.Module):
+        def __call__(self, carry, x):
+            return carry + x, x
+
+    class AsInFlax(Bare):
+        def initialize_carry(self, key, input_shape):
+            return jnp.zeros(input_shape)
+
+    for cell in Bare(), AsInFlax():
+        with pytest.raises(TypeError, match=r"initialize_carry\(input_shape\)"):
+            fn.nn.RNN(cell)(jnp.ones((2, 3, 4)))
