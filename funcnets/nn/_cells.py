@@ -11,6 +11,7 @@ from jax.nn import initializers
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from ..engine import check_key
+from ..tracing import Op, suits_op
 from ._common import LECUN_NORMAL, DType, Initializer, add_bias, optional_dtype
 from ._linear import Linear
 
@@ -29,7 +30,20 @@ def _kept(gates: PyTree) -> PyTree:
     On a CPU it also keeps the slicing of the inputs out of the activations' kernel, which XLA
     would not vectorise.
     """
-    return jax.lax.optimization_barrier(gates)
+
+    def kept(x: Array) -> Array:
+        op = Op(
+            lambda x: [x],
+            [jax.typeof(x)],
+            None,
+            "kept",
+            jvp=lambda primals, tangents: (op(*primals), [*op(*tangents)]),
+            transpose=lambda _, cotangents: [c if c is None else op(c)[0] for c in cotangents],
+            run_on={"cpu": lambda x: [jax.lax.optimization_barrier(x)]},
+        )
+        return op(x)[0] if suits_op([x]) else x
+
+    return jax.tree.map(kept, gates)
 
 
 class Cell(eqx.Module):

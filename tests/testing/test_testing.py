@@ -32,7 +32,7 @@ def command(*args):
 @pytest.mark.slow
 def test_the_suite_passes():
     done = command("--examples=1")
-    assert done.returncode == 0 and "68 passed, 0 failed" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "70 passed, 0 failed" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.slow
