@@ -18,7 +18,7 @@ from ..tree import named_sharding, within
 from . import _partial
 from ._encoding import wanted_leaves
 from ._filler import Filler, listed
-from ._names import named_arrays
+from ._names import is_adapter_scale, named_arrays
 from ._record import NAME as RECORD
 from ._record import record_in
 from ._restore import restore
@@ -182,8 +182,9 @@ def filled[Tree](
             "the run's, or for a new run, use a new path. To go on with the trainer's settings, "
             f"call `fn.load(path, trainer, partial=True)`.{listed(list(settings.values()))}"
         )
-    elif settings:
-        tree = with_settings_of(like, tree)
+    elif settings:  # an adapter's scale belongs with its arrays
+        settings = {k: x for k, x in settings.items() if not is_adapter_scale(k, filler.names)}
+        tree = with_settings_of(like, tree, settings)
     if partial and jax.process_index() == 0:
         for line in _partial.report(path, [*filler.missing, *settings], filler.unused(root)):
             tqdm.write(line, sys.stderr)

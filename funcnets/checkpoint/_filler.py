@@ -24,7 +24,7 @@ from ..tree import (
     within,
 )
 from ._encoding import encode
-from ._names import Name, Named, map_named
+from ._names import Name, Named, is_adapter_scale, map_named
 from ._saved import Saved
 from .files import Contents, Stored, Tensor, by_name
 
@@ -85,10 +85,15 @@ class Filler:
         return lines + [f"{name}: in the file only" for name in unused]
 
     def _may_hold(self, named: Named) -> bool:
-        """Other programs store no Python value, and format 1 none that is named `inference`."""
+        """Other programs store no Python value, and format 1 none that is named `inference`.
+
+        Files from funcnets 0.5.0 and before hold adapters without their scale.
+        """
         if is_array(named.leaf):
             return True
-        is_inference = named.names[0].rpartition(".")[2] == "inference"
+        if (name := named.names[0]) not in self.names and is_adapter_scale(name, self.names):
+            return False
+        is_inference = name.rpartition(".")[2] == "inference"
         return self.version is not None and not (self.version == 1 and is_inference)
 
     def _find(self, named: Named, expected: Tensor) -> object:

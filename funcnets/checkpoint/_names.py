@@ -1,7 +1,7 @@
 """Names every layer's leaves as they would be named in lists and dicts."""
 
 import collections
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -148,6 +148,12 @@ def joined(name: Name) -> str:
 def split_name(name: str) -> Name:
     """Undoes `joined`."""
     return () if name == "%" else tuple(name.split("."))
+
+
+def is_adapter_scale(name: str, names: Container[str]) -> bool:
+    """Whether it stands beside a LoRA adapter's arrays among these names."""
+    *holder, field = split_name(name) or ("",)
+    return field == "scale" and joined((*holder, "lora_a")) in names
 
 
 def starts_of(name: Name) -> Iterator[Name]:

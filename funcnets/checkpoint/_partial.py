@@ -13,6 +13,7 @@ from .files import Checkpoint, Contents, Stored, Tensor
 
 _BASE = "base_module"  # the field in which an adapter holds its layer
 _OWN = "lora_a", "lora_b"  # its other fields, which a file may have alone
+_ADAPTER_ENDS = {(field,) for field in (*_OWN, "scale")}
 _MOST_NAMED = 6
 
 
@@ -39,8 +40,14 @@ def contents(checkpoint: Checkpoint, wanted: list[Stored], partial: bool) -> Con
 
 
 def _through_adapters(saved: Collection[str], wanted: Collection[str]) -> dict[str, str]:
-    """A layer is the same under more adapters, or under none."""
+    """A layer is the same under more adapters, or under none.
+
+    An adapter that was saved without its layer is the outermost, whatever was under it.
+    """
     before, after = _adapters(saved), _adapters(wanted)
+    with_base = _adapters([name for name in saved if split_name(name)[-1:] not in _ADAPTER_ENDS])
+    for layer in before.keys() - with_base.keys():
+        before[layer] = after[layer]
     new = {}
     for name in saved if before != after else ():
         parts = split_name(name)

@@ -3,6 +3,8 @@
 They are the model's Python values, its rates that are arrays, and injected constants of Optax.
 """
 
+from collections.abc import Container
+
 import jax
 import numpy as np
 import optax
@@ -33,8 +35,9 @@ def differing_settings(loaded: PyTree, like: PyTree) -> dict[str, str]:
     }
 
 
-def with_settings_of[Tree](like: PyTree, loaded: Tree) -> Tree:
-    return Filler(Contents(_settings(like), {})).fill(loaded, ())
+def with_settings_of[Tree](like: PyTree, loaded: Tree, names: Container[str]) -> Tree:
+    own = {name: x for name, x in _settings(like).items() if name in names}
+    return Filler(Contents(own, {})).fill(loaded, ())
 
 
 def _settings(tree: PyTree) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from ..containers.stack import Stack, collect
 from ..engine import check_key, key_at
-from ..tree import KeyPath, is_frozen
+from ..tree import Fixed, KeyPath, converts, is_frozen, unwrap
 from ._common import (
     DType,
     Initializer,
@@ -27,6 +27,8 @@ from ._linear import Linear, contract
 _HE_UNIFORM = initializers.he_uniform()
 
 
+# Not a static field, so that a checkpoint holds it: the arrays mean nothing without it.
+@converts("scale", lambda x: Fixed(x) if type(x) is float else x)
 class LoRA(eqx.Module):
     """`base_module(x) + scale * x @ lora_a @ lora_b`: a low-rank correction that starts at zero.
 
@@ -39,7 +41,7 @@ class LoRA(eqx.Module):
     lora_a: Float[Array, "*in rank"]
     lora_b: Float[Array, "rank *out"]
     base_module: Any
-    scale: float = eqx.field(static=True)
+    scale: Fixed | float
     dtype: DType = eqx.field(static=True)
 
     def __init__(
@@ -71,7 +73,7 @@ class LoRA(eqx.Module):
         base, linear = self.base_module, _innermost(self)
         h, a, b = promote(self.dtype, x, self.lora_a, self.lora_b)
         axis = linear.axis if isinstance(linear, Linear) else tuple(range(1 - a.ndim, 0))
-        y = jnp.tensordot(contract(self, h, a, axis, None) * self.scale, b, axes=1)
+        y = jnp.tensordot(contract(self, h, a, axis, None) * unwrap(self.scale), b, axes=1)
         return y if base is None else y + base(x)
 
 
@@ -155,7 +157,7 @@ def merge_lora[Model](model: Model) -> Model:
         if not (isinstance(layer, LoRA) and isinstance(_innermost(layer), Linear)):
             return layer
         base = merge(layer.base_module)
-        change = layer.scale * jnp.tensordot(layer.lora_a, layer.lora_b, axes=1)
+        change = unwrap(layer.scale) * jnp.tensordot(layer.lora_a, layer.lora_b, axes=1)
         return eqx.tree_at(
             lambda linear: linear.kernel, base, base.kernel + change.astype(base.kernel.dtype)
         )

@@ -1,6 +1,7 @@
 """Partial loads, and safetensors files from other programs."""
 
 import json
+import pathlib
 
 import equinox as eqx
 import jax
@@ -29,10 +30,10 @@ def network(seed):
 def test_an_adapted_model_fills_from_its_base(saved_as, path):
     trainer = lambda model: fn.Trainer(model, optax.adam(0.1), lambda model: model(X).sum())
     fn.save(path, network(0) if saved_as == "model" else trainer(network(0)))
-    adapted = fn.nn.add_lora(network(1), 1, key=KEY)
-    assert_close(fn.load(path, adapted, partial=True)(X), network(0)(X))
+    like = fn.nn.add_lora(network(1), 1, key=KEY)
+    assert_close(fn.load(path, like, partial=True)(X), network(0)(X))
     if saved_as == "trainer":
-        assert_close(fn.load(path, trainer(adapted), partial=True).model(X), network(0)(X))
+        assert_close(fn.load(path, trainer(like), partial=True).model(X), network(0)(X))
 
 
 def test_a_partial_load_says_what_it_left(tmp_path, capsys):
@@ -162,3 +163,46 @@ def test_port_does_not_read_past_our_checkpoint_in_a_folder(tmp_path):
     fn.save(folder := hub_folder(tmp_path, 1), LIKE)
     with pytest.raises(ValueError, match="holds a checkpoint of funcnets"):
         fn.flax.port(LIKE, folder)
+
+
+def adapted(scale, model=None):
+    return fn.nn.add_lora(
+        fn.freeze(network(0) if model is None else model), 1, scale=scale, key=KEY
+    )
+
+
+def tuning(model):
+    return fn.Trainer(model, optax.adam(0.1), lambda model: model(X).sum())
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+@pytest.mark.parametrize("into", ["model", "trainer"])
+def test_an_adapters_scale_loads_with_it(into, frozen, tmp_path):
+    trainer, path = tuning(adapted(3.0)).step()[0], tmp_path / "file"
+    fn.save(path, trainer, frozen=frozen)
+    if into == "model":
+        loaded = fn.load(path, adapted(1.0), partial=not frozen)
+    else:
+        loaded = fn.load(path, tuning(adapted(1.0)), partial=True).model
+    assert_close([loaded(X), fn.nn.merge_lora(loaded)(X)], [trainer.model(X)] * 2)
+
+
+def test_a_run_does_not_resume_with_another_scale(tmp_path):
+    tuning(adapted(3.0)).fit([()] * 2, checkpoint=tmp_path / "run", progress=False)
+    with pytest.raises(ValueError, match=r"scale: 3\.0 in the file, but 1\.0 in the trainer"):
+        tuning(adapted(1.0)).fit([()] * 4, checkpoint=tmp_path / "run", progress=False)
+
+
+def test_an_adapter_on_a_frozen_one_loads_alone(tmp_path):
+    first = tuning(adapted(2.0)).step()[0].model
+    second = tuning(adapted(3.0, first)).step()[0].model
+    fn.save(tmp_path / "file", second, frozen=False)
+    assert_close(fn.load(tmp_path / "file", adapted(1.0, first), partial=True)(X), second(X))
+
+
+def test_adapters_that_were_saved_without_a_scale_open():
+    stack = fn.Stack(lambda key: fn.nn.Linear(2, 2, key=key), 2, key=KEY)
+    like = fn.Trainer(adapted(2.0, stack), optax.adam(0.1), lambda m: m(jnp.ones(2)).sum())
+    loaded = fn.load(pathlib.Path(__file__).parent / "formats/3-adapters.safetensors", like)
+    assert loaded.steps == 1
+    assert_close(loaded.model(jnp.ones(2)), jnp.array([-1.3584983, -0.8131140]))

@@ -361,3 +361,13 @@ def test_two_caches_and_an_axis_out_of_range_are_refused():
         attention(x, attention.init_cache(x.shape), cache=attention.init_cache(x.shape))
     with pytest.raises(ValueError, match="reduction_axes"):
         fn.nn.GroupNorm(4, 2, reduction_axes=(5, -1))(x)
+
+
+def test_adapters_of_different_scales_stack():
+    layers = [
+        fn.nn.LoRA(3, 2, 3, scale=s, b_initializer=jax.nn.initializers.ones, key=KEY)
+        for s in (1, 2)
+    ]
+    x, stack = normal(0, 3), fn.Stack.of(layers)
+    assert_close(jax.jit(fn.Stack.__call__)(stack, x), layers[1](layers[0](x)))
+    assert float(stack[1].scale) == 2
