@@ -55,8 +55,10 @@ BUILDERS = {
     LLAMA: lambda: language.step_of("funcnets", 2, 1024),
     WORDS: many_words,
     DECODING: decoding,
+    REPEAT: lambda: refinement(None),
+    WHILE: lambda: refinement(100),
 }
-BUILDERS |= {REPEAT: lambda: refinement(None), WHILE: lambda: refinement(100)}
+unsplit = lambda cell: (lambda x: x, cell)
 never = lambda *_: False
 unpatched = lambda steps, _: ([step.program for step in steps], {})
 last_way = lambda _, ways, arrays, settings: ways[-1](*arrays)
@@ -77,6 +79,7 @@ MECHANISMS = {
         math.inf,
     ),
     "the same in a while loop": (WHILE, _shared_weights, "FEWEST_STEPS", math.inf),
+    "projecting the inputs first": ("3 LSTM layers of 256", _cells.LSTMCell, "_split", unsplit),
     "storing the gates' sums": ("3 GRU layers of 256", _cells, "_kept", lambda x: x),
     "`Linear` on flattened inputs": (
         WORDS,

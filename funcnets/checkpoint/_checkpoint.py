@@ -138,6 +138,8 @@ def load[Tree](path: str | os.PathLike[str], like: Tree, *, partial: bool = Fals
         )
     path = local_path(path, "fn.load(path, like)")
     with opened(path) as checkpoint:
+        if checkpoint.version is None:
+            fix += " Another program wrote this file. If its names differ, use `fn.port`."
         return filled(path, checkpoint, like, partial, f"`like`. {fix}")
 
 

@@ -15,6 +15,7 @@ from ..tree import Caller, callees_of, check_index, choose, outline
 from ._cells import GRUCell, LSTMCell
 
 Inputs = PyTree[Float[ArrayLike, "*batch time features"]]
+_CHECK_CARRY = "Check the shape of `initial_carry`, or of what `initialize_carry` returns."
 
 
 class RNN(eqx.Module):
@@ -114,7 +115,12 @@ class RNN(eqx.Module):
 
         options = {"reverse": reverse, "remat": self.remat, "unroll": self.unroll}
         start = fresh if carry is None else carry
-        carry, y = scan(step, start, (xs, real, resets), valid=valid, key=key, **options)
+        try:
+            carry, y = scan(step, start, (xs, real, resets), valid=valid, key=key, **options)
+        except TypeError as error:
+            if all(jnp.shape(x)[: len(batch)] != tuple(batch) for x in jax.tree.leaves(start)):
+                error.add_note(f"The carry does not start with the batch's axes. {_CHECK_CARRY}")
+            raise
         carry = carry if is_wrong is None else _spoilt(is_wrong, carry)
         return carry, jax.tree.map(lambda y: jnp.moveaxis(y, 0, len(batch)), y)
 
@@ -151,7 +157,7 @@ def _check_call(leading: tuple[int, ...], lengths: Any, resets: Any, key: Any) -
 def _fresh_carry(cell: Any, input_shape: PyTree, key: PRNGKeyArray | None) -> PyTree:
     fix = (
         "An RNN calls `cell.initialize_carry(input_shape)`, with one step's `(*batch, features)`, "
-        "for a carry with those batch axes. Give the cell that method, or pass `initial_carry=`."
+        "for a carry with those batch axes. Give the cell that method."
     )
     if (make := getattr(cell, "initialize_carry", None)) is None:
         raise TypeError(f"{type(cell).__name__} has no `initialize_carry`. {fix}")
@@ -177,7 +183,7 @@ def _check_batch_axes(tree: PyTree, batch: tuple[int, ...]) -> None:
     for x in (x for x in jax.tree.leaves(tree) if jnp.shape(x)[: len(batch)] != batch):
         raise ValueError(
             f"Each array of a cell's carry and output must start with the batch's axes, {batch}, "
-            f"but one is {outline(x)}. Check the shape of `initial_carry`."
+            f"but one is {outline(x)}. {_CHECK_CARRY}"
         )
 
 

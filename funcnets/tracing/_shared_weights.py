@@ -105,9 +105,15 @@ class SharedWeights(NamedTuple):
 
     def matrices(self, *consts: Array) -> Arrays:
         """A step may cast, reshape or join its constants before it multiplies by them."""
-        every = self.step.giving([p.eqn.invars[p.side] for p in self.products])
-        part, taken = every.only([True] * len(self.products), effects=False)
+        part, taken = self._giving_matrices().only([True] * len(self.products), effects=False)
         return part(*select(consts, taken[: self.n_consts]))
+
+    def reached(self, marked: Sequence[bool]) -> list[bool]:
+        """Which matrices may depend on the step's marked inputs."""
+        return self._giving_matrices().reached(marked)
+
+    def _giving_matrices(self) -> Program:
+        return self.step.giving([p.eqn.invars[p.side] for p in self.products])
 
     def for_all_steps(self, matrices: Sequence[Array], operands: Arrays) -> Arrays:
         return list(map(_Product.for_all_steps, self.products, matrices, operands))
@@ -134,15 +140,15 @@ def sharing_weights(
     # Under this flag, JAX fills in the cotangents of unused outputs, and `0 * inf` is NaN.
     if jax.config.values["jax_custom_jvp3"] or not shared.products:
         return loop(step, consts, carry, xs)
-    sizes = len(consts), len(carry)
+    n_carry = len(carry)
 
     @jax.custom_jvp
     def funcnets_shared_weights(*arrays: Array) -> Arrays:
-        return loop(step, *sections(arrays, *sizes))
+        return loop(step, *sections(arrays, shared.n_consts, n_carry))
 
     def rule(primals: Any, tangents: Any) -> tuple[Arrays, list[Any]]:
         tangents = [None if is_zero(t) else t for t in tangents]
-        outs, tangents = _jvp(loop, shared, length, sizes, primals, tangents)
+        outs, tangents = _jvp(loop, shared, length, n_carry, primals, tangents)
         zero = lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval())
         return outs, [zero(x) if t is None else t for x, t in zip(outs, tangents, strict=True)]
 
@@ -161,7 +167,7 @@ def _jvp(
     loop: Loop,
     shared: SharedWeights,
     length: int,
-    sizes: tuple[int, int],
+    n_carry: int,
     primals: Arrays,
     tangents: Sparse,
 ) -> tuple[Arrays, Sparse]:
@@ -174,7 +180,7 @@ def _jvp(
 
     def probed_loop(*arrays: Array) -> tuple[Arrays, Arrays]:
         probes, values = sections(arrays, len(matrices))
-        consts, carry, xs = sections(replace(primals, moving, values), *sizes)
+        consts, carry, xs = sections(replace(primals, moving, values), shared.n_consts, n_carry)
         outs = loop(step, [*matrices, *consts], carry, [*xs, *probes])
         outs, operands = sections(outs, len(outs) - len(matrices))
         return outs, operands

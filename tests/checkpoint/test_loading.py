@@ -206,3 +206,9 @@ def test_adapters_that_were_saved_without_a_scale_open():
     loaded = fn.load(pathlib.Path(__file__).parent / "formats/3-adapters.safetensors", like)
     assert loaded.steps == 1
     assert_close(loaded.model(jnp.ones(2)), jnp.array([-1.3584983, -0.8131140]))
+
+
+def test_another_programs_names_point_to_port(tmp_path):
+    safetensors.numpy.save_file({"fc.weight": np.ones((2, 2), np.float32)}, tmp_path / "file")
+    with pytest.raises(ValueError, match=r"If its names differ, use `fn\.port`"):
+        fn.load(tmp_path / "file", linear(0))

@@ -122,6 +122,12 @@ def test_a_cell_without_a_fitting_initialize_carry_is_told_what_it_needs():
         def initialize_carry(self, key, input_shape):
             return jnp.zeros(input_shape)
 
+    class Unbatched(Bare):
+        def initialize_carry(self, input_shape):
+            return jnp.zeros(input_shape[-1])
+
+    with pytest.raises(TypeError, match="what `initialize_carry` returns"):
+        fn.nn.RNN(Unbatched())(jnp.ones((2, 3, 4)))
     for cell in Bare(), AsInFlax():
         with pytest.raises(TypeError, match=r"initialize_carry\(input_shape\)"):
             fn.nn.RNN(cell)(jnp.ones((2, 3, 4)))

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.experimental import checkify
 
@@ -101,3 +102,61 @@ def test_examples_of_a_while_loop_that_stop_apart_and_then_overflow():
     each = jax.vmap(jax.grad(lambda w, n: run(w, n, ours)), (None, 0))(W, jnp.array([2, 11]))
     expected = [jax.grad(run)(W, n, unrolled.repeat) for n in (2, 11)]
     assert_close(each, jnp.stack(expected), length=100)
+
+
+def refine(w, h, is_ours, stops):
+    """Five steps with a matrix that is large enough for the rule."""
+    step = lambda h: jnp.tanh(h @ w) + h / 2
+    if not is_ours:
+        return unrolled.repeat(step, h, 5)
+    return fn.repeat(step, h, jnp.int32(5), max_steps=9) if stops else fn.repeat(step, h, 5)
+
+
+def in_a_stack(run, ws, is_ours, **options):
+    layers, fold = (fn.Stack.of(ws), fn.fold) if is_ours else (ws, unrolled.fold)
+    return fold(lambda h, w: run(w, h), XS[0], layers, **(options if is_ours else {}))
+
+
+def in_a_bank(run, ws, is_ours):
+    if not is_ours:
+        return jnp.stack([run(ws[i], x) for i, x in zip((2, 0, 2), XS, strict=False)])
+    bank = fn.Bank.of(
+        {name: jax.tree_util.Partial(run, w) for name, w in zip("abc", ws, strict=True)}
+    )
+    return bank(jnp.array([2, 0, 2]), XS[:3])
+
+
+SURROUNDINGS = {
+    "stack": in_a_stack,
+    "stack with remat": lambda *args: in_a_stack(*args, remat=True),
+    "stack with a policy": lambda *args: in_a_stack(
+        *args, remat=jax.checkpoint_policies.dots_saveable
+    ),
+    "bank": in_a_bank,
+    "checkpoint": lambda run, ws, _: jax.checkpoint(run)(ws[0] + ws[1], XS[0]),
+    "untrained": lambda run, ws, _: run(W, ws[0][:2]),
+}
+
+
+@pytest.mark.parametrize("stops", [False, True], ids=["repeat", "while"])
+@pytest.mark.parametrize("where", SURROUNDINGS)
+def test_inside_other_features(where, stops):
+    def gradient(is_ours):
+        run = lambda w, h: refine(w, h, is_ours, stops)
+        f = lambda ws: jnp.sin(SURROUNDINGS[where](run, ws, is_ours)).sum()
+        return jax.jit(jax.grad(f))([W, W.T, -W / 2])
+
+    assert_close(gradient(True), gradient(False), length=200)
+
+
+@pytest.mark.parametrize("stops", [False, True], ids=["repeat", "while"])
+def test_through_the_trainer(stops):
+    def loss_of(is_ours):
+        fold = fn.fold if is_ours else unrolled.fold
+        return lambda m, x: fold(lambda h, w: refine(w, h, is_ours, stops), x, m).std()
+
+    layers, optimiser, batches = [W, W.T], optax.sgd(0.5, momentum=0.9), [(x,) for x in XS[:3]]
+    trainer = fn.Trainer(fn.Stack.of(layers), optimiser, loss_of(True)).fit(batches, progress=False)
+    expected = unrolled.train(optimiser, layers, loss_of(False), batches)
+    moved = lambda model: [w - old for w, old in zip(model, layers, strict=True)]
+    assert_close(moved(trainer.model), moved(expected), length=1000)

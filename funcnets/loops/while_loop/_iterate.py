@@ -45,6 +45,7 @@ from ...tracing import (
     zeros,
 )
 from ...tree import choose
+from ._rewind import Rewind
 from ._tape import Recording, Tape, goes_on
 
 _FAN_OUT = 32  # of the nested scans
@@ -195,7 +196,9 @@ class _Loop:
 
         def run(*args: Array, masked: bool = False) -> Arrays:
             primals, recording, cotangents = _operands(tape, args)
-            return tape.rewind(primals, recording, scatter(present, cotangents), masked)
+            return Rewind(
+                tape, primals, recording, scatter(present, cotangents), masked
+            ).cotangents()
 
         def smooth(*args: Array) -> Arrays:
             primals, recording, cotangents = _operands(tape, args)

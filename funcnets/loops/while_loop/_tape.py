@@ -17,16 +17,11 @@ which writes the snapshots of 221 to 229 on the way; for 199, from 100 on. It ho
 - Memory is one chunk's residuals, and 31 states for each digit of the cap.
 - A loop of up to `32 ** d` chunks is played `d` more times, and one of a single chunk never.
 - Under `vmap`, all examples play as long as the longest, and `masked` holds the others still.
-
-A large matrix that all steps share gets no cotangent in each step. Its other operands are
-residuals, and its products' cotangents are collected for a chunk. `_matrix_sums` joins the two.
 """
 
-import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,12 +31,9 @@ from jaxtyping import Array, Int
 
 from ...tracing import (
     Arrays,
-    Aval,
     Program,
     SharedWeights,
-    Sparse,
     batch_max,
-    program_of,
     replace,
     sections,
     select,
@@ -55,7 +47,6 @@ from ...tree import choose, is_symbolic
 _BASE = 32
 _CHUNK_STEPS = 64  # longer chunks replay less, but every call clears a whole chunk
 _CHUNK_BYTES = 2**26
-_BLOCK_STEPS = 8  # in one product for a shared matrix, so that a short loop wastes few rows
 _DEVICE = jax.memory.Space.Device
 
 Count = Int[Array, ""]
@@ -78,13 +69,6 @@ class _Playing(NamedTuple):
     recording: Recording
 
 
-class _Rewinding(NamedTuple):
-    at: Count  # likewise, counting down
-    cotangents: Arrays  # of the moving constants so far, and of the moving state
-    recording: Recording | None
-    of_shared: Arrays  # of the shared matrices so far, or within a chunk, of each step's probes
-
-
 class Tape:
     """For a step from `(*consts, *state)` to the state, of whose arguments some are `moving`."""
 
@@ -93,11 +77,12 @@ class Tape:
         moving_consts, self.moving_state = sections(moving, n_consts)
         self.n_moving_consts = sum(moving_consts)
 
-        self._shared = shared = SharedWeights.find(step, n_consts, min(cap, _CHUNK_STEPS))
-        self._probe_types = [kind.result for kind in shared.types()]
+        shared = SharedWeights.find(step, n_consts, min(cap, _CHUNK_STEPS))
+        self.shared = shared = shared.only(shared.reached(moving))
+        self.probe_types = [kind.result for kind in shared.types()]
 
-        def linearised(*args: Array) -> tuple[Arrays, Any]:
-            matrices, probes = shared.matrices(*args[:n_consts]), map(zeros, self._probe_types)
+        def with_residuals(*args: Array) -> tuple[Arrays, Any]:
+            matrices, probes = shared.matrices(*args[:n_consts]), map(zeros, self.probe_types)
 
             def f(*arrays: Array) -> tuple[Arrays, tuple[Arrays, Arrays]]:
                 probes, values = sections(arrays, len(matrices))
@@ -111,16 +96,18 @@ class Tape:
             spaces = [jax.typeof(x).memory_space for x in residuals]
             return [*state, *(_in_space(x, _DEVICE) for x in residuals)], (treedef, spaces)
 
-        self._forward, self._held, (self._linear, self._spaces) = trace(linearised, *step.in_types)
+        self._forward, self._held, (self._linear, self._spaces) = trace(
+            with_residuals, *step.in_types
+        )
         from_state = [False] * (len(self._held) + n_consts) + [True] * self.n_state
         # Residuals that no step changes, such as weights, stay off the tape.
         _, self._varies = sections(self._forward.reached(from_state), self.n_state)
         residual_types = select(self._forward.out_types[self.n_state :], self._varies)
-        size = size_in_bytes([*residual_types, *self._probe_types])
+        size = size_in_bytes([*residual_types, *self.probe_types])
         most_steps = _CHUNK_STEPS // 8 if is_symbolic(size) else _CHUNK_BYTES // max(size, 1)
-        self._chunk = max(1, min(cap, _CHUNK_STEPS, most_steps))
-        self._slots = _Slots(math.ceil(cap / self._chunk))
-        self._residual_types = [stacked_type(self._chunk, t) for t in residual_types]
+        self.chunk = max(1, min(cap, _CHUNK_STEPS, most_steps))
+        self._slots = _Slots(math.ceil(cap / self.chunk))
+        self._residual_types = [stacked_type(self.chunk, t) for t in residual_types]
         n_slots = self._slots.count()
         self._snapshot_types = [stacked_type(n_slots, t) for t in step.out_types if n_slots]
         recorded = [jax.typeof(np.int32(0)), *self._residual_types, *self._snapshot_types]
@@ -138,70 +125,28 @@ class Tape:
         end = self._play(consts, _Playing(zero, state, recording), None, masked)
         return [*end.state, *jax.tree.leaves(end.recording)]
 
-    def rewind(self, args: Arrays, recording: Recording, given: Sparse, masked: bool) -> Arrays:
-        """The cotangents of the moving arguments, given those of the final state."""
-        (consts, _), n_sums = sections(args, self.n_consts), self.n_moving_consts
-        _, unvarying = self._step(args)
-        steps, longest = recording.steps, batch_max(recording.steps)
-        last_chunk = (longest - 1) // self._chunk
+    def unvarying(self, args: Arrays) -> Arrays:
+        """A step's residuals, for the sake of those that are not on the tape."""
+        return self._step(args)[1]
 
-        def recorded(residuals: Arrays, row: Count | int) -> tuple[Callable[..., Arrays], Arrays]:
-            """A step's linear function, and its operands for the shared matrices."""
-            residuals = replace(unvarying, self._varies, _read(residuals, row))
-            return self._linear.unflatten(map(_in_space, residuals, self._spaces))
+    def linearised(
+        self, unvarying: Arrays, residuals: Arrays, row: Count | int
+    ) -> tuple[Callable[..., Arrays], Arrays]:
+        """A step's linear function, and its operands for the shared matrices."""
+        residuals = replace(unvarying, self._varies, read_row(residuals, row))
+        return self._linear.unflatten(map(_in_space, residuals, self._spaces))
 
-        def back_step(first: Count, residuals: Arrays, now: _Rewinding) -> _Rewinding:
-            sums, of_state = sections(now.cotangents, n_sums)
-            linear, _ = recorded(residuals, now.at)
-            f = lambda *tangents: select(linear(*tangents), live)
-            pull = jax.linear_transpose(f, *map(zeros, self._probe_types), *now.cotangents)
-            of_probes, of_consts, of_state = sections(
-                pull(select(of_state, live)), n_probes, n_sums
-            )
-            new = [*map(jnp.add, sums, of_consts), *of_state]
-            new = _where(first + now.at < steps, new, now.cotangents) if masked else new
-            of_probes = _write(now.of_shared, now.at, select(of_probes, used))
-            return _Rewinding(now.at - 1, new, None, of_probes)
-
-        def back_chunk(now: _Rewinding) -> _Rewinding:
-            chunk, tape = now.at, cast(Recording, now.recording)
-            if tape.snapshots:
-                # The last chunk's residuals are still on the tape.
-                start = jnp.where(chunk == last_chunk, chunk + 1, self._slots.start_for(chunk))
-                state = _read(tape.snapshots, self._slots.of(start))
-                tape = self._play(consts, _Playing(start, state, tape), chunk + 1, masked).recording
-            first = chunk * self._chunk
-            rows = jnp.minimum(longest - first, self._chunk)
-            blank = [zeros(stacked_type(self._chunk, kind.result)) for kind in shared.types()]
-            step = functools.partial(back_step, first, tape.residuals)
-            done = lax.while_loop(_is_left, step, _Rewinding(rows - 1, now.cotangents, None, blank))
-            read = lambda row: (
-                select(recorded(tape.residuals, row)[1], used),
-                _read(done.of_shared, row),
-            )
-            own_rows = jnp.minimum(steps - first, self._chunk)
-            sums = _matrix_sums(shared, now.of_shared, read, rows, own_rows)
-            return _Rewinding(chunk - 1, done.cotangents, tape, sums)
-
-        types = [jax.typeof(x).to_tangent_aval() for x in select(args, self.moving)]
-        given, n_probes = select(given, self.moving_state), len(self._probe_types)
-        linear, _ = recorded(recording.residuals, 0)
-        reached = _live(linear, [*self._probe_types, *types], [c is not None for c in given])
-        used, _, live = sections(reached, n_probes, n_sums)
-        shared = self._shared.only(used)
-        pairs = zip(types, [None] * n_sums + given, strict=True)
-        cotangents = [zeros(t) if c is None else c for t, c in pairs]
-        no_sums = [zeros(kind.matrix) for kind in shared.types()]
-        end = lax.while_loop(
-            _is_left, back_chunk, _Rewinding(last_chunk, cotangents, recording, no_sums)
-        )
-        if not shared.products:
-            return end.cotangents
-        moving_consts = self.moving[: self.n_consts]
-        matrices = lambda *values: shared.matrices(*replace(consts, moving_consts, values))
-        _, pull = jax.vjp(matrices, *select(consts, moving_consts))
-        sums, of_state = sections(end.cotangents, n_sums)
-        return [*map(jnp.add, sums, pull(end.of_shared)), *of_state]
+    def refilled(
+        self, consts: Arrays, recording: Recording, chunk: Count, last_chunk: Count, masked: bool
+    ) -> Recording:
+        """With the residuals of this chunk, when the way back has reached it."""
+        if not recording.snapshots:
+            return recording
+        # The last chunk's residuals are still on the tape.
+        start = jnp.where(chunk == last_chunk, chunk + 1, self._slots.start_for(chunk))
+        state = read_row(recording.snapshots, self._slots.of(start))
+        played = self._play(consts, _Playing(start, state, recording), chunk + 1, masked)
+        return played.recording._replace(steps=recording.steps)
 
     def _step(self, args: Arrays) -> list[Arrays]:
         """The next state, and all the step's residuals."""
@@ -214,15 +159,17 @@ class Tape:
         def step(now: _Playing) -> _Playing:
             active, tape = goes_on(now.state), now.recording
             state, residuals = self._step([*consts, *now.state])
-            residuals = _write(tape.residuals, now.at, select(residuals, self._varies))
+            residuals = write_row(tape.residuals, now.at, select(residuals, self._varies))
             tape = Recording(tape.steps + active.astype(jnp.int32), residuals, tape.snapshots)
-            return _Playing(now.at + 1, _where(active, state, now.state) if masked else state, tape)
+            return _Playing(
+                now.at + 1, where_active(active, state, now.state) if masked else state, tape
+            )
 
         def chunk(now: _Playing) -> _Playing:
             snapshots = now.recording.snapshots
-            snapshots = snapshots and _write(snapshots, self._slots.of(now.at), now.state)
+            snapshots = snapshots and write_row(snapshots, self._slots.of(now.at), now.state)
             first = _Playing(jnp.int32(0), now.state, now.recording._replace(snapshots=[]))
-            done = lax.while_loop(lambda now: runs(now) & (now.at < self._chunk), step, first)
+            done = lax.while_loop(lambda now: runs(now) & (now.at < self.chunk), step, first)
             return _Playing(now.at + 1, done.state, done.recording._replace(snapshots=snapshots))
 
         return lax.while_loop(runs if end is None else lambda now: now.at < end, chunk, start)
@@ -259,45 +206,7 @@ class _Slots:
         return place, power
 
 
-def _live(linear: Callable[..., Arrays], types: list[Aval], live: list[bool]) -> list[bool]:
-    """Which inputs ever have a cotangent, given which parts of the final state have.
-
-    A zero for the rest might meet infinity.
-    """
-    program = program_of(linear, *types)
-    while True:
-        _, used = program.only(live, effects=True)
-        others, state = sections(used[len(used) - len(types) :], len(types) - len(live))
-        more = list(map(operator.or_, live, state))
-        if more == live:
-            return [*others, *live]
-        live = more
-
-
-def _matrix_sums(
-    shared: SharedWeights,
-    sums: Arrays,
-    read: Callable[[Count], tuple[Arrays, Arrays]],
-    rows: Count,
-    own_rows: Count,
-) -> Arrays:
-    """Adds a chunk's part of the matrices' cotangents. `read` gives a row's operands and probes'.
-
-    Under `vmap`, an example may own fewer rows than were played.
-    """
-
-    def add_block(block: Count, sums: Arrays) -> Arrays:
-        at = block * _BLOCK_STEPS + jnp.arange(_BLOCK_STEPS, dtype=jnp.int32)
-        operands, of_probes = jax.tree.map(
-            lambda x: choose(at < own_rows, x, 0), jax.vmap(read)(at)
-        )
-        products = lambda *matrices: shared.for_all_steps(matrices, operands)
-        return list(map(jnp.add, sums, jax.linear_transpose(products, *sums)(of_probes)))
-
-    return sums and lax.fori_loop(0, -(-rows // _BLOCK_STEPS), add_block, sums)
-
-
-def _where(active: Array, new: Arrays, old: Arrays) -> Arrays:
+def where_active(active: Array, new: Arrays, old: Arrays) -> Arrays:
     """Under `vmap`, the examples that have stopped wait for the rest."""
     return [choose(active, *pair) for pair in zip(new, old, strict=True)]
 
@@ -306,16 +215,12 @@ def _in_space(x: Array, space: Any) -> Array:
     return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
 
 
-def _is_left(now: _Rewinding) -> Array:
-    return now.at >= 0
-
-
-def _read(buffers: Arrays, row: Count | int) -> Arrays:
+def read_row(buffers: Arrays, row: Count | int) -> Arrays:
     options = {"keepdims": False, "allow_negative_indices": False}
     return [lax.dynamic_index_in_dim(buffer, row, 0, **options) for buffer in buffers]
 
 
-def _write(buffers: Arrays, row: Count, values: Arrays) -> Arrays:
+def write_row(buffers: Arrays, row: Count, values: Arrays) -> Arrays:
     return [
         lax.dynamic_update_slice_in_dim(buffer, x[None], row, 0, allow_negative_indices=False)
         for buffer, x in zip(buffers, values, strict=True)
