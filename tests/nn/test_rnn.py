@@ -124,7 +124,7 @@ def test_a_cell_without_a_fitting_initialize_carry_is_told_what_it_needs():
 
     class Unbatched(Bare):
         def initialize_carry(self, input_shape):
-            return jnp.zeros(input_shape[-1])
+            return jnp.zeros((1, input_shape[-1]))
 
     with pytest.raises(TypeError, match="what `initialize_carry` returns"):
         fn.nn.RNN(Unbatched())(jnp.ones((2, 3, 4)))
