@@ -88,16 +88,17 @@ def _dot(x: Array, y: Array) -> Array:
     return (x.conj() * y).real
 
 
-def _two_passes(average: Callable[..., Array], x: Array, *mask: Array) -> tuple[Array, Array]:
+def funcnets_moments(average: Callable[..., Array], x: Array, *mask: Array) -> tuple[Array, Array]:
     """The mean and the variance, by `average(x, *mask)`.
 
-    It takes two passes, since `mean(x ** 2) - mean(x) ** 2` loses a small variance.
+    It takes two passes, since `mean(x ** 2) - mean(x) ** 2` loses a small variance. Its name tells
+    the program cache that its derivative rule is fixed.
     """
     mean = average(x, *mask)
     return mean, average(_dot(x - mean, x - mean), *mask)
 
 
-_moments: Any = jax.custom_jvp(_two_passes, nondiff_argnums=(0,))
+_moments: Any = jax.custom_jvp(funcnets_moments, nondiff_argnums=(0,))
 
 
 @_moments.defjvp

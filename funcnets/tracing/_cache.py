@@ -12,7 +12,7 @@ traces contain. It holds that:
 - The key decides everything that the function does. It is the programs and the caller's settings.
 - Arrays that the user's code closed over are arguments, so new values need no new code.
 - A trace does not show custom derivative rules. Under a transform, the trace of the derivative
-  joins the key.
+  joins the key, unless all the rules are our own.
 - Inside an outer `jax.jit` nothing is cached, since that compiles it all.
 """
 

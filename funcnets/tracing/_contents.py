@@ -15,12 +15,14 @@ from ..tree import fingerprint
 from ._interpret import operation_of
 
 _IMPLIED = ("weak_type", "op")  # an `Op` follows from the parameters beside it
+# Starts the name of a function whose derivative rule is ours, and so follows from its trace.
+_OURS = "funcnets_"
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
 
 class Reading(NamedTuple):
     computation: Hashable  # the equations, without the names of their variables
-    rules: frozenset[Hashable]  # the calls among them that have custom derivatives
+    rules: frozenset[Hashable]  # the calls among them whose custom derivatives could be anything
 
 
 _known: "weakref.WeakKeyDictionary[Jaxpr, Reading]" = weakref.WeakKeyDictionary()
@@ -68,7 +70,8 @@ def operation(eqn: JaxprEqn, rules: set[Hashable]) -> Hashable:
     name, params = operation_of(eqn)
     if name in CUSTOM_DERIVATIVES:
         parameters = parameter(params["call_jaxpr"])
-        rules.add((name, parameters))
+        if not params["call_jaxpr"].debug_info.func_name.startswith(_OURS):
+            rules.add((name, parameters))
     else:
         parameters = tuple(
             (key, fingerprint(value) if key == "policy" else parameter(value))

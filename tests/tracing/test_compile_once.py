@@ -160,3 +160,10 @@ def test_a_thousand_fresh_closures_leak_nothing():
     with compilations(at_most=0):
         after = calls(1000)
     assert after[0] <= before[0] and after[1] - before[1] < 500
+
+
+def test_only_a_foreign_rule_makes_the_cache_trace_the_derivative():
+    norm, x = fn.nn.LayerNorm(3), jnp.ones(3)
+    derivative = lambda f: fn.tracing.trace(lambda x: ([f(x)], None), x).program.identity(True)[-1]
+    assert derivative(norm) is None
+    assert derivative(lambda x: jax.nn.relu(norm(x))) is not None
