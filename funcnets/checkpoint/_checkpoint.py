@@ -18,7 +18,7 @@ from ..tree import named_sharding, within
 from . import _partial
 from ._encoding import wanted_leaves
 from ._filler import Filler, listed
-from ._names import is_adapter_scale, named_arrays
+from ._names import is_adapter_scale, named_arrays, split_name
 from ._record import NAME as RECORD
 from ._record import record_in
 from ._restore import restore
@@ -77,6 +77,10 @@ def apart_from_frozen(tree: PyTree) -> tuple[list[Stored], list[Stored]]:
         for path, x in arrays
         if parts.is_frozen(path)
         for name in x.names
+    }
+    # An adapter's scale goes where its arrays go.
+    names |= {
+        x.removesuffix("lora_a") + "scale" for x in names if split_name(x)[-1:] == ("lora_a",)
     }
     stored, is_frozen = savable_leaves(tree), lambda leaf: names.issuperset(leaf.names)
     return [x for x in stored if not is_frozen(x)], list(filter(is_frozen, stored))
@@ -165,6 +169,8 @@ def filled[Tree](
     if filler.other_settings and not partial:
         raise ValueError(f"{path} does not fit this trainer. {filler.other_settings[0]}")
     if problems := filler.problems(root, partial):
+        if any(name.endswith("lora_a") for name in filler.unused(root)):
+            misfit += " The file has LoRA adapters that `like` lacks: call `fn.nn.add_lora` first."
         raise ValueError(f"{path} does not fit {misfit}{listed(problems)}")
     if partial and (renamed := _partial.renamed(filler, root)):
         raise ValueError(
@@ -182,7 +188,8 @@ def filled[Tree](
         raise ValueError(
             f"{path} holds a run with other settings than this trainer's. Build the trainer with "
             "the run's, or for a new run, use a new path. To go on with the trainer's settings, "
-            f"call `fn.load(path, trainer, partial=True)`.{listed(list(settings.values()))}"
+            "call `fn.load(path, trainer, partial=True)`, which still takes an adapter's scale "
+            f"from the file.{listed(list(settings.values()))}"
         )
     elif settings:  # an adapter's scale belongs with its arrays
         settings = {k: x for k, x in settings.items() if not is_adapter_scale(k, filler.names)}

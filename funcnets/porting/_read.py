@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from ..checkpoint import is_adapter_scale
 from ..checkpoint.files import (
     damaged,
     holds_tensors,
@@ -148,6 +149,11 @@ def _safetensors(path: pathlib.Path, files: contextlib.ExitStack | None) -> Flat
         checkpoint = (files or own).enter_context(read_safetensors(path))
         names = tensors = checkpoint.contents([]).tensors
         if files and checkpoint.version:  # our settings and keys, which are never ported
+            if any(is_adapter_scale(name, checkpoint.names) for name in checkpoint.names):
+                raise ValueError(
+                    f"{path} holds LoRA adapters, whose scale `port` would drop. Read it by "
+                    "`fn.load`. To port it, first save the result of `fn.nn.merge_lora`."
+                )
             names = [n for n in tensors if n != "record" or not checkpoint.course]
             names = [n for n in names if not (tensors[n].kind or is_dropout_rate(n))]
         read = lambda name: tensors[name].array

@@ -212,3 +212,17 @@ def test_another_programs_names_point_to_port(tmp_path):
     safetensors.numpy.save_file({"fc.weight": np.ones((2, 2), np.float32)}, tmp_path / "file")
     with pytest.raises(ValueError, match=r"If its names differ, use `fn\.port`"):
         fn.load(tmp_path / "file", linear(0))
+
+
+def test_a_frozen_adapter_keeps_its_own_scale(tmp_path):
+    first, other = (tuning(adapted(scale)).step()[0].model for scale in (4.0, 2.0))
+    fn.save(tmp_path / "file", adapted(3.0, first), frozen=False)  # whose correction is zero
+    assert_close(fn.load(tmp_path / "file", adapted(1.0, other), partial=True)(X), other(X))
+
+
+def test_adapters_are_not_dropped_on_the_way(tmp_path):
+    fn.save(tmp_path / "file", adapted(3.0))
+    with pytest.raises(ValueError, match="whose scale `port` would drop"):
+        fn.port(adapted(1.0), tmp_path / "file")
+    with pytest.raises(ValueError, match=r"call `fn\.nn\.add_lora` first"):
+        fn.load(tmp_path / "file", network(0))
