@@ -12,7 +12,7 @@ example: install
 	$(BIN)/python examples/digits.py
 
 test: install
-	$(UNOPTIMISED) $(BIN)/python -m pytest -q -n auto -m "not slow" $(TESTS)
+	$(UNOPTIMISED) $(BIN)/python -m pytest -q -n auto --dist worksteal -m "not slow" $(TESTS)
 
 quick:
 	FUNCNETS_EXAMPLES=3 $(MAKE) test

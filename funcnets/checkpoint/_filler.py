@@ -24,7 +24,7 @@ from ..tree import (
     within,
 )
 from ._encoding import encode
-from ._names import Name, Named, is_adapter_scale, map_named
+from ._names import Name, Named, is_adapter_scale, is_dropout_rate, map_named
 from ._saved import Saved
 from .files import Contents, Stored, Tensor, by_name
 
@@ -43,6 +43,7 @@ class Filler:
         self.unlike: list[str] = []
         self.unfilled: list[str] = []  # of which `like` has only the shape
         self.other_settings: list[str] = []  # of a trainer
+        self._weights: set[str] = set()  # that were sought: arrays that are no setting
         self._added: dict[str, Tensor] = {}
 
     def fill(
@@ -71,7 +72,8 @@ class Filler:
         return [name for name in inside if name not in self.read]
 
     def problems(self, root: tuple[str, ...], partial: bool) -> list[str]:
-        partial = partial and len(self.missing) < len(self.read)  # with no match, it is a mistake
+        # With no match it is a mistake, and a setting that matches stands for no weight.
+        partial = partial and bool((self._weights or self.read) - self.missing.keys())
         unused = [] if partial else self.unused(root)
         lines = list(self.unlike)
         lines += [
@@ -105,6 +107,8 @@ class Filler:
 
         names, lengths, shape = named.names, named.lengths, expected.array.shape
         self.read.update(names)
+        if is_array(named.leaf) and not is_dropout_rate(names[0]):
+            self._weights.update(names)
         if whole := self.whole.get(tuple(names)):
             return whole.array
         layer = jax.ShapeDtypeStruct(shape[len(lengths) :], expected.array.dtype)

@@ -150,6 +150,11 @@ def split_name(name: str) -> Name:
     return () if name == "%" else tuple(name.split("."))
 
 
+def is_dropout_rate(name: str) -> bool:
+    """A Dropout's rate is an array, but a setting and no weight."""
+    return f".{name}".endswith(".rate.value")
+
+
 def is_adapter_scale(name: str, names: Container[str]) -> bool:
     """Whether it stands beside a LoRA adapter's arrays among these names."""
     *holder, field = split_name(name) or ("",)

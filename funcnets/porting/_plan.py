@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from ..checkpoint import Saved, listed, named_leaves
+from ..checkpoint import Saved, is_dropout_rate, listed, named_leaves
 from ..tree import is_array
 from ._links import Link, Portion, only_splits_axes, scan_axes, without_axes
 from ._report import Missing, layout_hint, misfit_hint, once_each, unaccounted, window_hint
 from ._rules import Match, Rules, parts_of
-from ._source import ForeignPath, Source, is_dropout_rate, is_passing, spelling
+from ._source import ForeignPath, Source, is_passing, spelling
 
 
 class _Wanted(NamedTuple):

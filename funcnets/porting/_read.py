@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from ..checkpoint import is_adapter_scale
+from ..checkpoint import is_adapter_scale, is_dropout_rate
 from ..checkpoint.files import (
     damaged,
     holds_tensors,
@@ -26,7 +26,7 @@ from ..checkpoint.files import (
     read_safetensors,
     start_of,
 )
-from ._source import Unread, flat_parts, is_dropout_rate
+from ._source import Unread, flat_parts
 
 MAX_FILE_NESTING = 100
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3  # Flax's msgpack extension types

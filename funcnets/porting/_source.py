@@ -165,8 +165,3 @@ def _parts(path: Any) -> ForeignPath:
     parts = tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
     boxed = path and isinstance(path[-1], jax.tree_util.GetAttrKey) and parts[-1] == "value"
     return parts[:-1] if boxed else parts
-
-
-def is_dropout_rate(name: str) -> bool:
-    """A Dropout's rate is an array of ours, but no source's to give."""
-    return f".{name}".endswith(".rate.value")

@@ -226,3 +226,11 @@ def test_adapters_are_not_dropped_on_the_way(tmp_path):
         fn.port(adapted(1.0), tmp_path / "file")
     with pytest.raises(ValueError, match=r"call `fn\.nn\.add_lora` first"):
         fn.load(tmp_path / "file", network(0))
+
+
+def test_a_setting_that_matches_is_not_enough_for_a_partial_load(tmp_path):
+    settings = {"drop": fn.nn.Dropout(0.5), "gain": 2.0}
+    fn.save(tmp_path / "file", settings | {"old": linear(0)})
+    with pytest.raises(ValueError, match="some name must match"):
+        fn.load(tmp_path / "file", settings | {"new": linear(1)}, partial=True)
+    assert fn.load(tmp_path / "file", {"gain": 1.0}, partial=True) == {"gain": 2.0}
