@@ -137,8 +137,9 @@ def load[Tree](path: str | os.PathLike[str], like: Tree, *, partial: bool = Fals
     fix = "Build `like` as what was saved. If only names are listed, pass `partial=True`."
     if partial:
         fix = (
-            "Even with `partial`, some name must match, and where one does, so must the shape and "
-            "the dtype. To leave a part out, call `fn.port(like, path, ignore=['head'])`."
+            "Even with `partial`, some name must match among the weights, and where one does, so "
+            "must the shape and the dtype. To leave a part out, call "
+            "`fn.port(like, path, ignore=['head'])`."
         )
     path = local_path(path, "fn.load(path, like)")
     with opened(path) as checkpoint:

@@ -43,7 +43,9 @@ class Filler:
         self.unlike: list[str] = []
         self.unfilled: list[str] = []  # of which `like` has only the shape
         self.other_settings: list[str] = []  # of a trainer
-        self._weights: set[str] = set()  # that were sought: arrays that are no setting
+        self.weights: set[str] = (
+            set()
+        )  # that were sought: arrays, but no setting and no run's state
         self._added: dict[str, Tensor] = {}
 
     def fill(
@@ -73,7 +75,7 @@ class Filler:
 
     def problems(self, root: tuple[str, ...], partial: bool) -> list[str]:
         # With no match it is a mistake, and a setting that matches stands for no weight.
-        partial = partial and bool((self._weights or self.read) - self.missing.keys())
+        partial = partial and bool((self.weights or self.read) - self.missing.keys())
         unused = [] if partial else self.unused(root)
         lines = list(self.unlike)
         lines += [
@@ -107,8 +109,8 @@ class Filler:
 
         names, lengths, shape = named.names, named.lengths, expected.array.shape
         self.read.update(names)
-        if is_array(named.leaf) and not is_dropout_rate(names[0]):
-            self._weights.update(names)
+        if is_array(named.leaf) and not (named.in_state or is_dropout_rate(names[0])):
+            self.weights.update(names)
         if whole := self.whole.get(tuple(names)):
             return whole.array
         layer = jax.ShapeDtypeStruct(shape[len(lengths) :], expected.array.dtype)

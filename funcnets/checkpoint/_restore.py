@@ -30,6 +30,7 @@ def restore(filler: Filler, like: PyTree, root: Name = ()) -> PyTree:
         before = like._state()
         bare = like._with_state(before._replace(sparse=None, counts={}))
         after = filler.fill(bare, where)._state()._replace(sparse=before.sparse)
+        filler.weights -= {joined((*where, field)) for field in ("steps", "key")}
         if filler.unfilled:  # the caller reports that
             return like
         if filler.version == 1:

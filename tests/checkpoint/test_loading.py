@@ -234,3 +234,13 @@ def test_a_setting_that_matches_is_not_enough_for_a_partial_load(tmp_path):
     with pytest.raises(ValueError, match="some name must match"):
         fn.load(tmp_path / "file", settings | {"new": linear(1)}, partial=True)
     assert fn.load(tmp_path / "file", {"gain": 1.0}, partial=True) == {"gain": 2.0}
+
+
+def test_a_trainers_count_and_key_are_not_enough_for_a_partial_load(tmp_path):
+    def trainer(name):
+        loss = lambda model, key: model[name](X).sum()
+        return fn.Trainer({name: linear(0)}, optax.adam(0.1), loss, key=KEY)
+
+    fn.save(tmp_path / "file", trainer("old").step()[0])
+    with pytest.raises(ValueError, match="some name must match"):
+        fn.load(tmp_path / "file", trainer("new"), partial=True)
